@@ -1,0 +1,1 @@
+"""Launchers for the benchmarks and studies; run them as `python -m experiments.NAME`."""

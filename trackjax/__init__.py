@@ -1,0 +1,1 @@
+"""What both products share: the training loop, commands, files, tables and the report page."""

@@ -1,0 +1,114 @@
+"""Outputs that appear whole or not at all, and HDF5 files that carry their format's name and version."""
+
+import contextlib
+import json
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from trackjax.errors import InputError
+
+PathLike = str | Path
+HDF5_SUFFIXES = (".h5", ".hdf5")
+
+
+def is_hdf5_name(path: PathLike) -> bool:
+    """Returns whether the name asks for HDF5."""
+    return Path(path).suffix.lower() in HDF5_SUFFIXES
+
+
+def refuse_overwriting(*, inputs: Iterable[PathLike | None], outputs: Iterable[PathLike | None]) -> None:
+    """Raises if an output is also an input or another output. `None` stands for a file not asked for."""
+    taken = {Path(path).resolve() for path in inputs if path is not None}
+    for path in filter(None, outputs):
+        if Path(path).resolve() in taken:
+            raise InputError(f"{path} is already an input or output of this command; choose another name")
+        taken.add(Path(path).resolve())
+
+
+@contextlib.contextmanager
+def atomic_output(path: PathLike) -> Iterator[Path]:
+    """Yields a scratch name with the same suffixes, which replaces `path` only if the block succeeds.
+
+    Nest several to have them all written before any appears.
+    """
+    path = Path(path).resolve()
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is not a regular file; give a file name")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{secrets.token_hex(4)}.{path.name}")
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: PathLike, text: str) -> None:
+    """Writes UTF-8 text atomically."""
+    with atomic_output(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_json(path: PathLike, content: Any) -> None:
+    """Writes indented, strict JSON atomically."""
+    write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+
+def write_arrays(
+    path: PathLike,
+    arrays: Mapping[str, Any],
+    *,
+    kind: str,
+    version: int,
+    metadata: Mapping[str, Any] | None = None,
+    compress: bool = False,
+) -> None:
+    """Writes arrays, or nested mappings of them, as format `kind`, with `metadata` as JSON."""
+
+    def store(group: h5py.Group, tree: Mapping[str, Any]) -> None:
+        for name, value in tree.items():
+            if isinstance(value, Mapping):
+                store(group.create_group(name), value)
+                continue
+            array = np.asarray(value)
+            if array.dtype.kind in "UOT":
+                array = array.astype(object).astype(h5py.string_dtype())
+            filters = {"compression": "gzip", "shuffle": True} if compress and array.size > 1024 else {}
+            group.create_dataset(name, data=array, **filters)
+
+    with atomic_output(path) as scratch, h5py.File(scratch, "w") as file:
+        file.attrs.update(format=kind, version=version, metadata=json.dumps(metadata or {}))
+        store(file, arrays)
+
+
+def read_arrays(
+    path: PathLike, *, kind: str, version: int, required: Iterable[str] = ()
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the arrays and metadata of a file of format `kind`, up to `version`.
+
+    A file with no format mark, as other programs write them, is accepted if it has the `required` arrays.
+    """
+
+    def load(item: h5py.Group | h5py.Dataset) -> Any:
+        if isinstance(item, h5py.Group):
+            return {name: load(child) for name, child in item.items()}
+        return np.asarray(item.asstr()[()], dtype=str) if h5py.check_string_dtype(item.dtype) else item[()]
+
+    if not Path(path).is_file():
+        raise InputError(f"{path}: no such file")
+    try:
+        with h5py.File(path, "r") as file:
+            if (found := file.attrs.get("format", kind)) != kind:
+                raise InputError(f"{path} holds {found}, not {kind}")
+            if (stored := file.attrs.get("version", version)) > version:
+                raise InputError(f"{path} is {kind} version {stored}, and this trackjax reads up to {version}: upgrade")
+            if missing := [name for name in required if name not in file]:
+                raise InputError(f"{path} is not a file of {kind}: it lacks {', '.join(missing)}")
+            return load(file), json.loads(file.attrs.get("metadata", "{}"))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read as HDF5: {error}") from error

@@ -1,0 +1,62 @@
+"""A run's folder belongs to one configuration, and to one process at a time."""
+
+import contextlib
+import importlib.metadata
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+from ml_collections import ConfigDict
+
+from trackjax import files
+from trackjax.errors import InputError
+
+RUN_VERSION = 1
+
+
+def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return flat
+
+
+@contextlib.contextmanager
+def claim(workdir: Path, config: ConfigDict, inputs: dict[str, Any] | None = None) -> Iterator[None]:
+    """Locks `workdir` and records the run in `config.json`, or checks that it is the run recorded there.
+
+    `inputs` identifies whatever else decides the result, such as a digest of the user's training data.
+    """
+    workdir.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(workdir / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout as error:
+        raise InputError(f"another run is writing to {workdir}") from error
+    try:
+        _record_or_compare(workdir / "config.json", json.loads(config.to_json()), json.loads(json.dumps(inputs or {})))
+        yield
+    finally:
+        lock.release()
+
+
+def _record_or_compare(path: Path, config: dict[str, Any], inputs: dict[str, Any]) -> None:
+    if not path.exists():
+        versions = {name: importlib.metadata.version(name) for name in ("trackjax", "jax", "flax", "optax")}
+        files.write_json(path, {"version": RUN_VERSION, "config": config, "inputs": inputs, "versions": versions})
+        return
+    try:
+        recorded = json.loads(path.read_bytes())
+        before = _flatten(recorded["config"] | recorded["inputs"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is not the record of a trackjax run; use another workdir") from error
+    now = _flatten(config | inputs)
+    changed = [
+        f"{name} ({before.get(name)!r} then, {now.get(name)!r} now)"
+        for name in sorted(before | now)
+        if before.get(name) != now.get(name)
+    ]
+    if changed:
+        raise InputError(f"{path.parent} holds a run with other settings: {', '.join(changed)}; use another workdir")
