@@ -2,7 +2,9 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
+import jax
 import numpy as np
 
 from trackjax.errors import InputError
@@ -33,6 +35,16 @@ def sum_rows(offsets: np.ndarray, values: np.ndarray) -> np.ndarray:
     return sums
 
 
+def argmax_rows(offsets: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Returns the row of each item's largest value, the first if several tie; -1 for an item with no rows."""
+    best = np.full(len(offsets) - 1, -1)
+    filled = offsets[1:] > offsets[:-1]
+    starts = offsets[:-1][filled]
+    winners = np.flatnonzero(values == np.repeat(np.maximum.reduceat(values, starts), np.diff(offsets)[filled]))
+    best[filled] = winners[np.searchsorted(winners, starts)]
+    return best
+
+
 def select(offsets: np.ndarray, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns the offsets of `items` taken in that order, and the rows that they own."""
     counts = offsets[items + 1] - offsets[items]
@@ -53,6 +65,12 @@ def pad_to(array: np.ndarray, size: int) -> np.ndarray:
     if len(array) == size:
         return array
     return np.concatenate([array, np.repeat(array[-1:], size - len(array), axis=0)])
+
+
+def blocks(tree: Any, size: int) -> Iterator[Any]:
+    """Cuts a pytree of arrays along their first axis into blocks of one size; the last is padded."""
+    for start in range(0, len(jax.tree.leaves(tree)[0]), size):
+        yield jax.tree.map(lambda array, start=start: pad_to(array[start : start + size], size), tree)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,12 +113,24 @@ def batches(
     smallest: int = 8,
     steps_per_doubling: int = 1,
     items: np.ndarray | None = None,
+    most_items: int | None = None,
 ) -> Iterator[Batch]:
     """Yields every item, or the given ones, once. A batch's shape depends on its capacity alone."""
     items = np.arange(len(offsets) - 1) if items is None else items
     capacities = round_up(offsets[items + 1] - offsets[items], smallest=smallest, steps_per_doubling=steps_per_doubling)
     for capacity in map(int, np.unique(capacities)):
         alike = items[capacities == capacity]
-        size = max(rows_per_batch // capacity, 1)
+        size = min(max(rows_per_batch // capacity, 1), most_items or rows_per_batch)
         for start in range(0, len(alike), size):
             yield batch_of(offsets, alike[start : start + size], size=size, capacity=capacity)
+
+
+def group_by_name(names: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the distinct names in order (by value if all are whole numbers), their offsets, and their rows."""
+    starts = np.flatnonzero(np.concatenate([[True], names[1:] != names[:-1]]))  # Most files are grouped already.
+    distinct, item = np.unique(names[starts].astype(np.dtypes.StringDType()), return_inverse=True)
+    if np.strings.isdecimal(distinct).all():
+        order = np.argsort(np.strings.str_len(distinct), kind="stable")
+        distinct, item = distinct[order], np.argsort(order)[item]
+    item = np.repeat(item, np.diff(starts, append=len(names)))
+    return distinct.astype(object), offsets_from_counts(np.bincount(item)), np.argsort(item, kind="stable")

@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import io
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -47,6 +48,21 @@ def write_figure(path: files.PathLike, figure: Figure) -> None:
         if scratch.suffix[1:].lower() not in formats:
             raise InputError(f"{path}: a picture's name must end in .png, .svg, .pdf or the like")
         figure.savefig(scratch)
+
+
+def as_text(rows: Sequence[Mapping[str, Any]]) -> str:
+    """Returns a table for a terminal, with headings wrapped so that the columns stay narrow."""
+    columns = [
+        (
+            textwrap.wrap(name, 10),
+            [f"{row[name]:g}" if isinstance(row[name], float) else str(row[name]) for row in rows],
+        )
+        for name in rows[0]
+    ]
+    depth = max(len(heading) for heading, _ in columns)
+    cells = [[""] * (depth - len(heading)) + heading + values for heading, values in columns]
+    aligned = [[cell.rjust(max(map(len, column))) for cell in column] for column in cells]
+    return "\n".join("  ".join(line) for line in zip(*aligned, strict=True))
 
 
 def _data_url(figure: Figure) -> str:

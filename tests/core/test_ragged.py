@@ -30,3 +30,5 @@ def test_selection_and_sums_match_python_lists(counts):
     taken, rows = ragged.select(offsets, items)
     assert [part.tolist() for part in np.split(values[rows], taken[1:-1])] == [parts[i].tolist() for i in items]
     assert ragged.sum_rows(offsets, values).tolist() == [part.sum() for part in parts]
+    best = [start + np.argmax(part % 5) if len(part) else -1 for start, part in zip(offsets, parts, strict=False)]
+    assert ragged.argmax_rows(offsets, values % 5).tolist() == best
