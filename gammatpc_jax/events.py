@@ -1,0 +1,196 @@
+"""The pytrees that pass between the stages. Ragged ones give item `i` the rows `offsets[i]:offsets[i + 1]`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from gammatpc_jax.detector import Detector
+from trackjax import ragged
+from trackjax.errors import InputError
+
+Tree = TypeVar("Tree")
+DEPOSIT_FIELDS = ("xyz_mm", "edep_keV", "from_photon", "length_mm", "electrons")
+_VECTOR_FIELDS = ("xyz_mm", "direction", "end_mm", "head_mm")
+
+
+def arrays_of(record: Any) -> dict[str, np.ndarray]:
+    """Returns those of a dataclass's fields that hold an array."""
+    values = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    return {name: np.asarray(value) for name, value in values.items() if isinstance(value, np.ndarray | jax.Array)}
+
+
+def concatenate(parts: Sequence[Tree]) -> Tree:
+    """Joins pytrees of arrays along their first axis."""
+    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+
+
+def _check_numbers(name: str, array: np.ndarray, rows: int) -> None:
+    shape = (rows, 3) if name in _VECTOR_FIELDS else (rows,)
+    if array.shape != shape or array.dtype.kind not in "biuf":
+        raise InputError(f"{name} must be numbers of shape {shape}, not {array.dtype} of shape {array.shape}")
+    if not np.isfinite(array).all():
+        raise InputError(f"{name} has a NaN or an infinity in row {np.argwhere(~np.isfinite(array))[0, 0]}")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tracks:
+    """Energy deposits of electrons, each track with its head at the origin."""
+
+    offsets: np.ndarray  # `[tracks + 1]`
+    xyz_mm: np.ndarray  # `[deposits, 3]`
+    edep_keV: np.ndarray  # `[deposits]`
+    from_photon: np.ndarray  # `[deposits]`; these can lie metres away.
+    energy_keV: np.ndarray  # `[tracks]`
+    direction: np.ndarray  # `[tracks, 3]`, the initial unit vector.
+    length_mm: np.ndarray | None = None  # `[deposits]`, the path that left each; recombination by dE/dx needs it.
+    electrons: np.ndarray | None = None  # `[deposits]`, where the charge after recombination is already counted.
+    path_mm: np.ndarray | None = None  # `[tracks]`, the primary's true path length.
+    end_mm: np.ndarray | None = None  # `[tracks, 3]`, where the primary stops.
+    n_delta_10keV: np.ndarray | None = None  # `[tracks]`, delta rays made by the primary.
+    brems_keV: np.ndarray | None = None  # `[tracks]`, radiated by the primary and its delta rays.
+    fluorescence_keV: np.ndarray | None = None  # `[tracks]`, likewise.
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def select(self, tracks: np.ndarray) -> "Tracks":
+        """Returns the tracks at these indices."""
+        offsets, rows = ragged.select(self.offsets, tracks)
+        arrays = {name: array for name, array in arrays_of(self).items() if name != "offsets"}
+        return Tracks(
+            offsets, **{n: a.take(rows if n in DEPOSIT_FIELDS else tracks, axis=0) for n, a in arrays.items()}
+        )
+
+    @staticmethod
+    def concatenate(parts: Sequence["Tracks"]) -> "Tracks":
+        """Joins sets of tracks that have the same optional fields."""
+        offsets = ragged.offsets_from_counts(np.concatenate([np.diff(part.offsets) for part in parts]))
+        return dataclasses.replace(concatenate(parts), offsets=offsets)
+
+    def check(self) -> None:
+        """Raises if the arrays do not fit together or hold impossible values."""
+        arrays = arrays_of(self)
+        tracks, deposits = np.size(self.energy_keV), np.size(self.edep_keV)
+        if not tracks:
+            raise InputError("there are no tracks")
+        ragged.check_offsets(arrays.pop("offsets"), items=tracks, rows=deposits)
+        for name, array in arrays.items():
+            _check_numbers(name, array, deposits if name in DEPOSIT_FIELDS else tracks)
+            if name not in _VECTOR_FIELDS and (array < 0).any():
+                raise InputError(f"{name} is negative in row {np.argmax(array < 0)}")
+        if (np.abs(np.linalg.norm(self.direction, axis=1) - 1) > 0.01).any():
+            raise InputError("direction must hold unit vectors")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Truth:
+    """What made each event, in the voxels' frame; all arrays are `[events, ...]`."""
+
+    energy_keV: np.ndarray
+    drift_mm: np.ndarray
+    head_mm: np.ndarray
+    direction: np.ndarray
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Voxels:
+    """The voxels over threshold in each event."""
+
+    offsets: np.ndarray  # `[events + 1]`
+    xyz_mm: np.ndarray  # `[voxels, 3]`, centres, in float64; z is the distance to the anode.
+    charge_e: np.ndarray  # `[voxels]`
+    event: np.ndarray  # `[events]`, ids as numbers or text.
+    detector: Detector | None = None  # None if the source does not say, as a CSV file does not.
+    truth: Truth | None = None
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def select(self, events: np.ndarray) -> "Voxels":
+        """Returns the events at these indices."""
+        offsets, rows = ragged.select(self.offsets, events)
+        truth = jax.tree.map(lambda array: array[events], self.truth)
+        return Voxels(offsets, self.xyz_mm.take(rows, 0), self.charge_e[rows], self.event[events], self.detector, truth)
+
+    def named(self, event: str | int | None) -> "Voxels":
+        """Returns the event with this id, or the first for None."""
+        ids = [str(name) for name in self.event]
+        if event is not None and str(event) not in ids:
+            raise InputError(f"there is no event {event}; the ids run from {ids[0]} to {ids[-1]}")
+        return self.select(np.array([0 if event is None else ids.index(str(event))]))
+
+    def check(self) -> None:
+        """Raises if the arrays do not fit together or hold a NaN."""
+        if not np.size(self.event):
+            raise InputError("there are no events")
+        ragged.check_offsets(np.asarray(self.offsets), items=np.size(self.event), rows=np.size(self.charge_e))
+        for name, array in (("xyz_mm", self.xyz_mm), ("charge_e", self.charge_e)):
+            _check_numbers(name, np.asarray(array), np.size(self.charge_e))
+        for name, array in arrays_of(self.truth).items() if self.truth else ():
+            _check_numbers(name, array, len(self))
+
+    def dense(self, size: int = 30, *, pitch_mm: float | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Returns images `[events, size, size, size]`, and the centre of each one's voxel 0 `[events, 3]` in mm.
+
+        An image is centred on its event's brightest voxel, which says nothing of the truth that the charge does not.
+        Voxels outside it are left out. `pitch_mm` is for voxels that carry no detector.
+        """
+        pitch_mm = pitch_mm or (self.detector or Detector()).pitch_mm
+        owner = ragged.owners(self.offsets)
+        filled = np.diff(self.offsets) > 0
+        corner_mm = np.zeros((len(self), 3))
+        corner_mm[filled] = self.xyz_mm[ragged.argmax_rows(self.offsets, self.charge_e)[filled]] - size // 2 * pitch_mm
+        cell = np.rint((self.xyz_mm - corner_mm[owner]) / pitch_mm).astype(np.int64)
+        inside = ((cell >= 0) & (cell < size)).all(axis=1)
+        images = np.zeros((len(self), size, size, size), np.float32)
+        images[(owner[inside], *cell[inside].T)] = self.charge_e[inside]
+        return images, corner_mm
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Mixture:
+    """The joint distribution of head and direction: each component is a Gaussian times a von Mises-Fisher."""
+
+    weight: np.ndarray  # `[events, components]`, summing to one.
+    mean_mm: np.ndarray  # `[events, components, 3]`
+    covariance_mm2: np.ndarray  # `[events, components, 3, 3]`
+    mean_direction: np.ndarray  # `[events, components, 3]`
+    concentration: np.ndarray  # `[events, components]`
+
+    def to_tfp(self) -> tuple[Any, Any]:
+        """Returns the head's and the direction's marginals as TensorFlow Probability distributions (JAX, float32)."""
+        from tensorflow_probability.substrates.jax import distributions  # Takes seconds, so only on demand.
+
+        weight, mean_mm, covariance_mm2, direction, concentration = map(jax.numpy.asarray, jax.tree.leaves(self))
+        which = distributions.Categorical(probs=weight)
+        heads = distributions.MultivariateNormalTriL(mean_mm, jax.numpy.linalg.cholesky(covariance_mm2))
+        directions = distributions.VonMisesFisher(direction, concentration)
+        return distributions.MixtureSameFamily(which, heads), distributions.MixtureSameFamily(which, directions)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Heads:
+    """Where each event's track began and which way it set off; all arrays are `[events, ...]`."""
+
+    event: np.ndarray
+    head_mm: np.ndarray  # The geometric median, which minimises the expected distance to the truth.
+    sigma_mm: np.ndarray  # The expected RMS error of `head_mm` on each axis.
+    radius68_mm: np.ndarray  # The sphere about `head_mm` that holds the truth with this probability.
+    radius95_mm: np.ndarray
+    direction: np.ndarray
+    cone68_deg: np.ndarray  # Half angles about `direction`.
+    cone95_deg: np.ndarray
+    energy_keV: np.ndarray
+    status: np.ndarray  # "ok", or why the estimate is not to be relied on.
+    mixture: Mixture | None = None
+
+    def __len__(self) -> int:
+        return len(self.event)

@@ -1,0 +1,15 @@
+"""Streams of random numbers that follow from one JAX key."""
+
+import jax
+import numpy as np
+
+
+@jax.jit
+def bulk_key(key: jax.Array) -> jax.Array:
+    """Returns a Philox key seeded by `key`; Philox draws twice as fast as JAX's default on a CPU."""
+    return jax.random.wrap_key_data(jax.random.bits(key, (2,), "uint32"), impl="philox4x32")
+
+
+def host_generator(key: jax.Array) -> np.random.Generator:
+    """Returns a NumPy generator seeded by `key`, for draws whose number varies and would be compiled anew each time."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
