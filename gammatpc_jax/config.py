@@ -1,0 +1,63 @@
+"""The default settings of `gammatpc`. A --config file starts from `get_config()` and changes what it needs."""
+
+from ml_collections import ConfigDict
+
+from trackjax.training_config import training_defaults
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    """Returns the defaults, which train in a few minutes on two cores; the variant "smoke" takes seconds."""
+    config = ConfigDict()
+    config.seed = 0
+
+    # The paper's detector; the fields are those of `gammatpc_jax.Detector`.
+    config.detector = detector = ConfigDict()
+    detector.pitch_mm = 0.5
+    detector.field_V_per_cm = 500.0
+    detector.temperature_K = 110.0
+    detector.lifetime_us = 10_000.0
+    detector.transverse_diffusion_cm2_per_s = 12.0
+    detector.energy_per_quantum_eV = 22.0
+    detector.fano_factor = 0.116
+    detector.recombination = "constant"  # Or "birks" or "box", which depend on dE/dx and the field.
+    detector.recombination_fraction = 0.30
+    detector.noise_e = 30.0
+    detector.threshold_e = 90.0
+    detector.noise_window_voxels = 30
+
+    # Training events. Each interval between knots gets an equal share of them, uniform in the logarithm.
+    config.data = data = ConfigDict()
+    data.energy_knots_keV = (25.0, 110.0, 300.0, 500.0, 750.0, 1050.0, 1600.0, 3000.0)
+    data.drift_knots_mm = (8.0, 30.0, 55.0, 110.0, 220.0)
+    data.step_mm = 0.07  # Of the transport; keep it under the diffusion width.
+    data.gain_jitter = 0.05  # Relative errors of calibration that each event gets and the network is not told of.
+    data.diffusion_jitter = 0.05
+
+    config.model = model = ConfigDict()
+    model.views = 4  # Extremities of the track that are looked at.
+    model.width = 128
+    model.blocks = 3
+    model.components = 6  # Of the mixture, for each view.
+
+    config.train = train = training_defaults()
+    train.steps = 2500
+    train.batch_size = 256
+    train.optimizer = "muon"
+    train.learning_rate = 4e-3
+    train.weight_decay = 0.02
+
+    # Test events, simulated apart from the training events.
+    config.evaluation = evaluation = ConfigDict()
+    evaluation.energies_keV = (50.0, 300.0, 500.0, 750.0, 1000.0)
+    evaluation.drifts_mm = (10.0, 50.0, 100.0, 200.0)
+    evaluation.tracks = 1000  # At each energy and drift.
+    evaluation.held_out_fraction = 0.1  # Of a user's own tracks, which stand in for the energies above.
+
+    if variant == "smoke":
+        model.width, model.blocks = 32, 1
+        train.steps, train.batch_size, train.log_every_steps = 60, 32, 10
+        data.energy_knots_keV, data.drift_knots_mm = (200.0, 600.0), (20.0, 60.0)
+        evaluation.energies_keV, evaluation.drifts_mm, evaluation.tracks = (300.0, 500.0), (30.0, 50.0), 50
+    elif variant:
+        raise ValueError(f"unknown variant {variant!r}; the only one is 'smoke'")
+    return config

@@ -1,0 +1,1 @@
+"""The detector response: from energy deposits to voxels of charge."""
