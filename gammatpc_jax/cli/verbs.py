@@ -1,0 +1,165 @@
+"""The verbs of `gammatpc`. Each reads its files, calls the library and writes; imports wait until a verb runs."""
+
+import contextlib
+from pathlib import Path
+from typing import Annotated, Any
+
+import gammatpc_jax as lib
+from trackjax.commands import Command
+from trackjax.errors import InputError
+
+command = Command(
+    "gammatpc",
+    "Simulates electron tracks in liquid argon, and finds each one's head and direction.",
+    default_config=Path(__file__).parents[1] / "config.py",
+)
+
+Workdir = Annotated[Path, "folder for the model and checkpoints; the same command resumes an unfinished run"]
+OwnTracks = Annotated[Path | None, "your own tracks (HDF5, or a PENELOPE folder) in place of simulated ones"]
+ModelFolder = Annotated[Path | None, "a trained model's folder; the shipped model if not given"]
+TruthTable = Annotated[Path | None, "the truth's table, as `readout --truth` writes it"]
+Seed = Annotated[int | None, "random seed; config.seed if not given"]
+
+
+def _key(config: Any, seed: int | None, stream: int) -> Any:
+    import jax
+
+    return jax.random.fold_in(jax.random.key(config.seed if seed is None else seed), stream)
+
+
+def _print_scores(metrics: dict[str, Any]) -> None:
+    from gammatpc_jax.report import table_rows
+    from trackjax.report import as_text
+
+    print(as_text(table_rows(metrics["groups"])))
+
+
+@command.verb(example="gammatpc run --workdir=runs/argon")
+def run(*, config: Any, workdir: Workdir, tracks: OwnTracks = None) -> None:
+    """Simulates, trains and evaluates; writes the model, metrics.json and report.html."""
+    from gammatpc_jax.reconstruction import evaluation
+    from gammatpc_jax.reconstruction.training import train_model
+    from gammatpc_jax.report import evaluate_model
+
+    own, held_out = evaluation.split_tracks(config, lib.read_tracks(tracks)) if tracks else (None, None)
+    voxels = evaluation.make_test_voxels(config, lib.Detector(**config.detector), held_out)
+    model, history = train_model(config, workdir, own)
+    _print_scores(evaluate_model(model, voxels, workdir / "metrics.json", workdir / "report.html", history))
+    print(f"Report: {workdir / 'report.html'}")
+
+
+@command.verb(example="gammatpc simulate --energy_keV=150 --tracks=3000 --out=tracks.h5")
+def simulate(
+    *,
+    config: Any,
+    energy_keV: Annotated[str, "from 20 to 3000; several may be given, with commas"],
+    out: Annotated[Path, "HDF5 file to write"],
+    tracks: Annotated[int, "how many at each energy"] = 1000,
+    seed: Seed = None,
+) -> None:
+    """Simulates the energy deposits of electrons that set off from the origin in all directions."""
+    import numpy as np
+
+    try:
+        energies_keV = np.repeat([float(word) for word in energy_keV.split(",")], max(tracks, 0))
+    except ValueError as error:
+        raise InputError(f"--energy_keV must be numbers with commas between them, not {energy_keV!r}") from error
+    lib.write_tracks(out, lib.simulate_tracks(_key(config, seed, 3), energies_keV, step_mm=config.data.step_mm))
+    print(f"Wrote {len(energies_keV)} tracks to {out}")
+
+
+@command.verb(example="gammatpc readout tracks.h5 --drift_mm=50 --out=voxels.csv --truth=truth.csv")
+def readout(
+    tracks: Annotated[Path, "HDF5 tracks, a PENELOPE .npz, or a folder of those"],
+    *,
+    config: Any,
+    out: Annotated[Path, "voxels to write: .csv, .csv.gz, or .h5, which holds the detector and the truth too"],
+    drift_mm: Annotated[float, "distance from each head to the anode"] = 50.0,
+    truth: Annotated[Path | None, "table of true heads and directions to write"] = None,
+    seed: Seed = None,
+) -> None:
+    """Turns tracks into the voxels that the detector of config.detector would record."""
+    from gammatpc_jax.io.voxels import write_truth
+    from trackjax import files
+
+    files.refuse_overwriting(inputs=[tracks], outputs=[out, truth])
+    voxels = lib.read_out(_key(config, seed, 4), lib.read_tracks(tracks), drift_mm, lib.Detector(**config.detector))
+    with contextlib.ExitStack() as both:
+        if truth:
+            write_truth(both.enter_context(files.atomic_output(truth)), voxels)
+        lib.write_voxels(out, voxels)
+    print(f"Wrote {len(voxels.charge_e)} voxels of {len(voxels)} events to {out}")
+
+
+@command.verb(example="gammatpc train --workdir=runs/fine --config.detector.pitch_mm=0.3")
+def train(*, config: Any, workdir: Workdir, tracks: OwnTracks = None) -> None:
+    """Trains a model for the detector of config.detector."""
+    from gammatpc_jax.reconstruction.training import train_model
+
+    train_model(config, workdir, lib.read_tracks(tracks) if tracks else None)
+    print(f"Wrote the model to {workdir}")
+
+
+@command.verb(example="gammatpc evaluate voxels.csv --truth=truth.csv --out=metrics.json --report=report.html")
+def evaluate(
+    voxels: Annotated[Path | None, "voxels to score on; if not given, fresh ones as config.evaluation says"] = None,
+    *,
+    config: Any,
+    truth: TruthTable = None,
+    model: ModelFolder = None,
+    out: Annotated[Path | None, "JSON file of metrics to write"] = None,
+    report: Annotated[Path | None, "HTML page to write"] = None,
+    workdir: Annotated[Path | None, "a run's folder, as the default for --model, --out and --report"] = None,
+) -> None:
+    """Prints a model's errors and coverage by energy and drift."""
+    from gammatpc_jax.reconstruction.evaluation import make_test_voxels
+    from gammatpc_jax.report import evaluate_model
+    from trackjax import files
+
+    if truth and not voxels:
+        raise InputError("--truth needs the VOXELS that it belongs to")
+    if workdir:
+        model, out, report = model or workdir, out or workdir / "metrics.json", report or workdir / "report.html"
+    files.refuse_overwriting(inputs=[voxels, truth], outputs=[out, report])
+    trained = lib.load_model(model)
+    events = lib.read_voxels(voxels, truth) if voxels else make_test_voxels(config, trained.detector)
+    _print_scores(evaluate_model(trained, events, out, report))
+
+
+@command.verb(example="gammatpc predict voxels.csv --out=heads.csv")
+def predict(
+    voxels: Annotated[Path, "a table with event,x_mm,y_mm,z_mm,charge_e, or HDF5 voxels"],
+    *,
+    out: Annotated[Path, "heads to write: .csv, .csv.gz, or .h5, which holds the whole mixture too"],
+    model: ModelFolder = None,
+    workdir: Annotated[Path | None, "the same as --model"] = None,
+) -> None:
+    """Finds each event's head and direction, with their uncertainty."""
+    import collections
+
+    from trackjax import files
+
+    files.refuse_overwriting(inputs=[voxels, lib.model_path(model or workdir)], outputs=[out])
+    heads = lib.load_model(model or workdir).predict(lib.read_voxels(voxels))
+    lib.write_heads(out, heads)
+    statuses = ", ".join(f"{count} {status}" for status, count in collections.Counter(heads.status).most_common())
+    print(f"Wrote {len(heads)} heads to {out}: {statuses}")
+
+
+@command.verb(example="gammatpc show voxels.csv --event=7 --truth=truth.csv --out=event.png")
+def show(
+    voxels: Annotated[Path, "a table of voxels, or HDF5 voxels"],
+    *,
+    event: Annotated[str | None, "the event's id; the first if not given"] = None,
+    truth: TruthTable = None,
+    model: ModelFolder = None,
+    workdir: Annotated[Path | None, "the same as --model"] = None,
+    out: Annotated[Path, "picture to write: .png, .svg or .pdf"] = Path("event.png"),
+) -> None:
+    """Draws one event with its estimated head, direction and uncertainty."""
+    from gammatpc_jax.plots import event_display
+    from trackjax.report import write_figure
+
+    trained, chosen = lib.load_model(model or workdir), lib.read_voxels(voxels, truth).named(event)
+    write_figure(out, event_display(chosen, trained.predict(chosen), 0, pitch_mm=trained.detector.pitch_mm))
+    print(f"Wrote {out}")

@@ -1,0 +1,120 @@
+"""Event displays and plots of the metrics."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Circle, Wedge
+
+from gammatpc_jax.events import Heads, Voxels
+from trackjax.report import new_figure
+
+_PLANES = ((0, 1), (0, 2), (1, 2))
+_ESTIMATE, _TRUTH = "#d6341f", "#0b9444"
+
+
+def _draw_arrow(axes: Axes, start_mm: np.ndarray, step_mm: np.ndarray, colour: str, marker: str) -> None:
+    axes.plot(*start_mm, marker, color=colour, markersize=6, markeredgecolor="white", zorder=4)
+    axes.annotate("", start_mm + step_mm, start_mm, arrowprops={"color": colour, "arrowstyle": "->", "lw": 1.6})
+
+
+def _draw_charge(
+    axes: Axes, offset_mm: np.ndarray, charge_e: np.ndarray, origin_mm: np.ndarray, pitch_mm: float
+) -> Any:
+    """Draws the sum of charge along the third axis, on the grid of which `origin_mm` is one voxel's centre."""
+    cells = np.rint(offset_mm / pitch_mm).astype(int)
+    lowest = cells.min(axis=0)
+    image = np.zeros(cells.max(axis=0) - lowest + 1)
+    np.add.at(image, tuple((cells - lowest).T), charge_e)
+    x_mm, y_mm = (origin_mm[i] + (lowest[i] + np.arange(image.shape[i] + 1) - 0.5) * pitch_mm for i in range(2))
+    return axes.pcolormesh(
+        x_mm, y_mm, np.ma.masked_less_equal(image.T, 0), cmap="Blues", vmin=0, vmax=1.2 * image.max()
+    )
+
+
+def _draw_event(panel: Figure, voxels: Voxels, heads: Heads, index: int, pitch_mm: float) -> None:
+    rows, head_mm = slice(*voxels.offsets[index : index + 2]), heads.head_mm[index]
+    xyz_mm, charge_e, truth = voxels.xyz_mm[rows], voxels.charge_e[rows], voxels.truth
+    reach_mm = max(
+        4 * pitch_mm, 1.5 + heads.energy_keV[index] / 400, min(1.1 * heads.radius68_mm[index], 30 * pitch_mm)
+    )
+    near = np.abs(xyz_mm - head_mm).max(axis=1, initial=0) < reach_mm + pitch_mm
+    for axes, plane in zip(panel.subplots(1, 3), map(list, _PLANES), strict=True):
+        if near.any():
+            origin_mm = xyz_mm[near][0, plane]
+            mesh = _draw_charge(axes, xyz_mm[near][:, plane] - origin_mm, charge_e[near], origin_mm, pitch_mm)
+            panel.colorbar(mesh, ax=axes, shrink=0.8, pad=0.02, label="electrons" if plane == [1, 2] else None)
+        centre, (along_x, along_y) = tuple(head_mm[plane]), heads.direction[index, plane]
+        # A cone's shadow is a wedge, or the whole disc if the cone holds the line of sight.
+        sine = np.sin(np.radians(min(heads.cone68_deg[index], 90))) / (np.hypot(along_x, along_y) + 1e-9)
+        bearing, half = np.degrees([np.arctan2(along_y, along_x), np.arcsin(sine) if sine < 1 else np.pi])
+        axes.add_patch(Wedge(centre, reach_mm / 3, bearing - half, bearing + half, color=_ESTIMATE, alpha=0.13, lw=0))
+        for radius_mm, style in ((heads.radius68_mm[index], "-"), (heads.radius95_mm[index], "--")):
+            axes.add_patch(Circle(centre, radius_mm, fill=False, color=_ESTIMATE, linestyle=style))
+        _draw_arrow(axes, head_mm[plane], heads.direction[index, plane] * reach_mm / 3, _ESTIMATE, "o")
+        if truth is not None:
+            _draw_arrow(axes, truth.head_mm[index, plane], truth.direction[index, plane] * reach_mm / 3, _TRUTH, "D")
+        x_limits, y_limits = ((middle - reach_mm, middle + reach_mm) for middle in centre)
+        axes.set(
+            xlim=x_limits, ylim=y_limits, xlabel=f"{'xyz'[plane[0]]}, mm", ylabel=f"{'xyz'[plane[1]]}, mm", aspect=1
+        )
+    title = f"Event {heads.event[index]}: {heads.energy_keV[index]:.0f} keV measured, status {heads.status[index]}"
+    if truth is not None:
+        error_mm = np.linalg.norm(head_mm - truth.head_mm[index])
+        title += f"; truly {truth.energy_keV[index]:.0f} keV, head off by {error_mm:.2f} mm"
+    panel.suptitle(title, fontsize=11, parse_math=False)
+
+
+def event_display(voxels: Voxels, heads: Heads, index: int, *, pitch_mm: float) -> Figure:
+    """Shows one event in three projections, with the estimate, its uncertainty, and the truth if known."""
+    figure = new_figure(11.0, 3.8)
+    _draw_event(figure, voxels, heads, index, pitch_mm)
+    entries = [
+        Line2D([], [], color=_ESTIMATE, marker="o", label="estimate, with its 68% cone shaded"),
+        Line2D([], [], color=_ESTIMATE, label="68% radius"),
+        Line2D([], [], color=_ESTIMATE, linestyle="--", label="95% radius"),
+        *([Line2D([], [], color=_TRUTH, marker="D", label="truth")] if voxels.truth else []),
+    ]
+    figure.legend(handles=entries, loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def _against_energy(groups: list[dict[str, Any]], panels: dict[str, str]) -> tuple[Figure, list[Axes]]:
+    figure = new_figure(11.0, 3.6)
+    all_axes = list(figure.subplots(1, len(panels)))
+    for axes, (name, title) in zip(all_axes, panels.items(), strict=True):
+        for drift_mm in sorted({group["drift_mm"] for group in groups}):
+            points = np.array([(g["energy_keV"], g[name]) for g in groups if g["drift_mm"] == drift_mm], float)
+            axes.plot(*points.T, "o-", markersize=4, label=f"{drift_mm:.0f} mm drift")
+        axes.set(xlabel="energy, keV", title=title)
+        axes.grid(alpha=0.3)
+    figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=8, frameon=False)
+    return figure, all_axes
+
+
+def error_figure(groups: list[dict[str, Any]]) -> Figure:
+    """Plots head and direction error against energy, for each drift."""
+    panels = {
+        "mean_head_error_ok_mm": "mean head error (status ok), mm",
+        "median_direction_error_deg": "median direction error, degrees",
+    }
+    figure, (head, direction) = _against_energy(groups, panels)
+    head.set_ylim(bottom=0)
+    direction.set_ylim(0, 100)
+    return figure
+
+
+def coverage_figure(groups: list[dict[str, Any]]) -> Figure:
+    """Plots how often each radius and cone holds the truth, beside its stated probability."""
+    regions = [(shape, level) for shape in ("radius", "cone") for level in (68, 95)]
+    figure, all_axes = _against_energy(
+        groups, {f"{shape}{level}_coverage": f"{level}% {shape}" for shape, level in regions}
+    )
+    lowest = min(0.5, *(group[f"{shape}{level}_coverage"] - 0.02 for group in groups for shape, level in regions))
+    for axes, (_, level) in zip(all_axes, regions, strict=True):
+        axes.axhline(level / 100, color="black", linestyle="--", linewidth=1)
+        axes.set_ylim(lowest, 1.01)
+    all_axes[0].set_ylabel("share that holds the truth")
+    return figure

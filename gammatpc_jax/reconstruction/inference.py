@@ -1,0 +1,130 @@
+"""A trained model: voxels in, heads out."""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from gammatpc_jax.detector import Detector
+from gammatpc_jax.events import Heads, Mixture, Voxels, concatenate
+from gammatpc_jax.reconstruction.checks import check_voxels
+from gammatpc_jax.reconstruction.clusters import Clusters, find_clusters
+from gammatpc_jax.reconstruction.distributions import Summary, summarise
+from gammatpc_jax.reconstruction.networks import Network, Prediction, make_network
+from gammatpc_jax.reconstruction.views import Views, views_of
+from gammatpc_jax.response import drift
+from trackjax import files, ragged
+
+SHIPPED_MODEL = Path(__file__).parents[1] / "data"
+
+_KIND, _VERSION, _FILE_NAME = "gammatpc model", 1, "model.h5"
+_EVENTS_PER_CALL, _EVENTS_PER_CHUNK = 256, 2**13
+_EMPTY_WIDTH_MM = 1000.0  # An event with no voxel could be anywhere in a telescope.
+_ENERGY_MARGIN = 1.15  # The measured energy of an event at the edge of the training range scatters about it.
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def predict_views(network: Network, params: Any, views: Views) -> tuple[Prediction, Summary]:
+    """Returns each event's distribution and its summary, with lengths in voxels from the cluster's origin."""
+    prediction: Any = network.apply(params, views)
+    return prediction, jax.vmap(summarise)(prediction.mixture)
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """A network with the settings that made it. Get one from `load_model`."""
+
+    config: ConfigDict
+    params: Any
+    energy_range_keV: tuple[float, float]  # Of its training tracks.
+
+    @property
+    def detector(self) -> Detector:
+        """The detector that it was trained for."""
+        return Detector(**self.config.detector)
+
+    def save(self, folder: files.PathLike) -> None:
+        """Writes `model.h5`, which holds all that `load_model` needs."""
+        metadata = {"config": self.config.to_dict(), "energy_range_keV": self.energy_range_keV}
+        files.write_arrays(Path(folder, _FILE_NAME), self.params, kind=_KIND, version=_VERSION, metadata=metadata)
+
+    def predict(self, voxels: Voxels) -> Heads:
+        """Returns one head for each event: that of its brightest track."""
+        check_voxels(voxels, self.detector)
+        params = jax.device_put(self.params)
+        starts = range(0, len(voxels), _EVENTS_PER_CHUNK)
+        chunks = (voxels.select(np.arange(start, min(start + _EVENTS_PER_CHUNK, len(voxels)))) for start in starts)
+        return concatenate([self._predict_chunk(params, chunk) for chunk in chunks])
+
+    def _predict_chunk(self, params: Any, voxels: Voxels) -> Heads:
+        detector, network = self.detector, make_network(self.config)
+        clusters = find_clusters(voxels, detector)
+        drift_mm, empty = clusters.origin_mm[:, 2], np.diff(clusters.offsets) == 0
+        views, row = views_of(clusters, drift_mm, detector, count=self.config.model.views)
+        blocks = [predict_views(network, params, block) for block in ragged.blocks(views, _EVENTS_PER_CALL)]
+        prediction, summary = jax.tree.map(lambda array: array.take(row, axis=0), concatenate(jax.device_get(blocks)))
+
+        # With no voxel at all, the network's wide component is stretched over the whole telescope.
+        mixture, pitch_mm = prediction.mixture, detector.pitch_mm
+        scale_mm = np.full(len(voxels), pitch_mm, np.float32)
+        if empty.any():
+            mixture.weight[empty] = np.eye(mixture.weight.shape[1])[-1]
+            scale_mm[empty] = _EMPTY_WIDTH_MM / np.sqrt(mixture.covariance_mm2[empty, -1, 0, 0])
+            for whole, wide in zip(
+                summary, jax.jit(summarise)(jax.tree.map(lambda a: a[empty][0], mixture)), strict=True
+            ):
+                whole[empty] = wide
+        charge_e = np.take(views.charge_e, row)
+        nominal_keV = drift.nominal_energy_keV(detector, charge_e, drift_mm)
+        energy_keV = np.where(empty, 0, nominal_keV * np.exp(prediction.log_energy_per_charge)).astype(np.float32)
+        return Heads(
+            event=voxels.event,
+            head_mm=clusters.origin_mm + summary.head_mm * scale_mm[:, None],
+            sigma_mm=summary.sigma_mm * scale_mm[:, None],
+            radius68_mm=summary.radius68_mm * scale_mm,
+            radius95_mm=summary.radius95_mm * scale_mm,
+            direction=summary.direction,
+            cone68_deg=summary.cone68_deg,
+            cone95_deg=summary.cone95_deg,
+            energy_keV=energy_keV,
+            status=self._status(clusters, prediction.lost, energy_keV, charge_e),
+            mixture=_in_millimetres(mixture, clusters.origin_mm, scale_mm),
+        )
+
+    def _status(self, clusters: Clusters, lost: np.ndarray, energy_keV: np.ndarray, charge_e: np.ndarray) -> np.ndarray:
+        drifts_mm, (lowest_keV, highest_keV) = self.config.data.drift_knots_mm, self.energy_range_keV
+        # The track's brightest voxel, which gives `drift_mm`, can be a track's length from its head.
+        drift_mm, slack_mm = clusters.origin_mm[:, 2], 1 + energy_keV / 500
+        reasons = {
+            "empty": np.diff(clusters.offsets) == 0,
+            "no_signal": (lost > 0.05) | (charge_e < self.detector.threshold_e),
+            "several_tracks": clusters.has_rival,
+            "drift_out_of_range": (drift_mm < drifts_mm[0] - slack_mm) | (drift_mm > drifts_mm[-1] + slack_mm),
+            "energy_out_of_range": (energy_keV < lowest_keV / _ENERGY_MARGIN)
+            | (energy_keV > highest_keV * _ENERGY_MARGIN),
+        }
+        return np.select(list(reasons.values()), list(reasons), default="ok")
+
+
+def _in_millimetres(mixture: Mixture, origin_mm: np.ndarray, scale_mm: np.ndarray) -> Mixture:
+    return dataclasses.replace(
+        mixture,
+        mean_mm=origin_mm[:, None] + mixture.mean_mm * scale_mm[:, None, None],
+        covariance_mm2=mixture.covariance_mm2 * scale_mm[:, None, None, None] ** 2,
+    )
+
+
+def model_path(folder: files.PathLike | None = None) -> Path:
+    """Returns the file that `load_model` reads."""
+    path = Path(folder or SHIPPED_MODEL)
+    return path if path.is_file() else path / _FILE_NAME
+
+
+def load_model(folder: files.PathLike | None = None) -> Model:
+    """Returns the model that `gammatpc train` left in `folder`, or the one that ships with the package."""
+    params, metadata = files.read_arrays(model_path(folder), kind=_KIND, version=_VERSION, required=["params"])
+    return Model(ConfigDict(metadata["config"]), params, tuple(metadata["energy_range_keV"]))
