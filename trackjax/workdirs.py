@@ -1,19 +1,29 @@
 """A run's folder belongs to one configuration, and to one process at a time."""
 
 import contextlib
+import hashlib
 import importlib.metadata
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 from ml_collections import ConfigDict
 
 from trackjax import files
 from trackjax.errors import InputError
 
 RUN_VERSION = 1
+
+
+def digest(arrays: Iterable[np.ndarray]) -> str:
+    """Returns a short fingerprint of some data, for `claim`'s `inputs`."""
+    fingerprint = hashlib.sha256()
+    for values in arrays:
+        fingerprint.update(values.tobytes())
+    return fingerprint.hexdigest()[:16]
 
 
 def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

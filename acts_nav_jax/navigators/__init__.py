@@ -1,0 +1,1 @@
+"""Ways to find the next surface, the loop that follows whole tracks with them, and their training."""

@@ -1,0 +1,1 @@
+"""Fields, the arcs that tracks follow in them, their crossings with surfaces, and material."""
