@@ -11,11 +11,11 @@ from gammatpc_jax import config as defaults
 
 def get_config() -> ConfigDict:
     config = defaults.get_config()
-    config.model.width = 160
+    config.model.width = 192
     config.model.blocks = 6
-    config.train.steps = 8000
+    config.train.steps = 20_000
     config.train.batch_size = 1024
-    config.train.learning_rate = 3e-3
+    config.train.learning_rate = 2e-3
     config.train.weight_decay = 0.05
     config.train.warmup_fraction = 0.01
     config.train.decay_fraction = 0.8

@@ -182,7 +182,7 @@ class Heads:
 
     event: np.ndarray
     head_mm: np.ndarray  # The geometric median, which minimises the expected distance to the truth.
-    sigma_mm: np.ndarray  # The expected RMS error of `head_mm` on each axis.
+    sigma_mm: np.ndarray  # On each axis, the truth is this near `head_mm` with a probability of 68.3%.
     radius68_mm: np.ndarray  # The sphere about `head_mm` that holds the truth with this probability.
     radius95_mm: np.ndarray
     direction: np.ndarray

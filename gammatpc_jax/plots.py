@@ -17,7 +17,9 @@ _ESTIMATE, _TRUTH = "#d6341f", "#0b9444"
 
 def _draw_arrow(axes: Axes, start_mm: np.ndarray, step_mm: np.ndarray, colour: str, marker: str) -> None:
     axes.plot(*start_mm, marker, color=colour, markersize=6, markeredgecolor="white", zorder=4)
-    axes.annotate("", start_mm + step_mm, start_mm, arrowprops={"color": colour, "arrowstyle": "->", "lw": 1.6})
+    axes.annotate(
+        "", tuple(start_mm + step_mm), tuple(start_mm), arrowprops={"color": colour, "arrowstyle": "->", "lw": 1.6}
+    )
 
 
 def _draw_charge(
@@ -34,13 +36,22 @@ def _draw_charge(
     )
 
 
+def _frame(
+    xyz_mm: np.ndarray, charge_e: np.ndarray, heads: Heads, index: int, pitch_mm: float
+) -> tuple[np.ndarray, float]:
+    """Returns the centre and half width of a cube that holds the estimate and the bright voxels within its range."""
+    head_mm, radius_mm = heads.head_mm[index], min(heads.radius68_mm[index], 30 * pitch_mm)
+    near = np.linalg.norm(xyz_mm - head_mm, axis=1) < 3 * pitch_mm + heads.energy_keV[index] / 220
+    bright = near & (charge_e > 0.2 * charge_e[near].max(initial=0))
+    points_mm = np.vstack([xyz_mm[bright], head_mm - radius_mm, head_mm + radius_mm])
+    return (points_mm.max(axis=0) + points_mm.min(axis=0)) / 2, np.ptp(points_mm, axis=0).max() / 2 + 2.5 * pitch_mm
+
+
 def _draw_event(panel: Figure, voxels: Voxels, heads: Heads, index: int, pitch_mm: float) -> None:
     rows, head_mm = slice(*voxels.offsets[index : index + 2]), heads.head_mm[index]
     xyz_mm, charge_e, truth = voxels.xyz_mm[rows], voxels.charge_e[rows], voxels.truth
-    reach_mm = max(
-        4 * pitch_mm, 1.5 + heads.energy_keV[index] / 400, min(1.1 * heads.radius68_mm[index], 30 * pitch_mm)
-    )
-    near = np.abs(xyz_mm - head_mm).max(axis=1, initial=0) < reach_mm + pitch_mm
+    middle_mm, reach_mm = _frame(xyz_mm, charge_e, heads, index, pitch_mm)
+    near = np.abs(xyz_mm - middle_mm).max(axis=1) < reach_mm + pitch_mm
     for axes, plane in zip(panel.subplots(1, 3), map(list, _PLANES), strict=True):
         if near.any():
             origin_mm = xyz_mm[near][0, plane]
@@ -56,7 +67,7 @@ def _draw_event(panel: Figure, voxels: Voxels, heads: Heads, index: int, pitch_m
         _draw_arrow(axes, head_mm[plane], heads.direction[index, plane] * reach_mm / 3, _ESTIMATE, "o")
         if truth is not None:
             _draw_arrow(axes, truth.head_mm[index, plane], truth.direction[index, plane] * reach_mm / 3, _TRUTH, "D")
-        x_limits, y_limits = ((middle - reach_mm, middle + reach_mm) for middle in centre)
+        x_limits, y_limits = ((middle - reach_mm, middle + reach_mm) for middle in middle_mm[plane])
         axes.set(
             xlim=x_limits, ylim=y_limits, xlabel=f"{'xyz'[plane[0]]}, mm", ylabel=f"{'xyz'[plane[1]]}, mm", aspect=1
         )

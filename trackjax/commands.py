@@ -126,7 +126,8 @@ class Command:
         options = [parameter for parameter in verb.parameters if not parameter.positional]
         positionals = [parameter for parameter in verb.parameters if parameter.positional]
         for option in options:
-            _DEFINE_BY_TYPE[option.kind](option.name, option.default, option.help, flag_values=values)
+            default = str(option.default) if isinstance(option.default, Path) else option.default
+            _DEFINE_BY_TYPE[option.kind](option.name, default, option.help, flag_values=values)
         # ml_collections wants the file before its overrides; users should not have to know.
         words = [words[0], *sorted(words[1:], key=lambda word: not word.startswith("--config="))]
         try:

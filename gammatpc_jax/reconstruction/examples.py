@@ -73,4 +73,4 @@ def make_examples(
         np.log(voxels.truth.energy_keV / nominal_keV),
     )
     event = np.argsort(row)
-    return views, Labels(*(array[event].astype(np.float32) for array in labels)), row[np.resize(seen, count)]
+    return views, Labels._make(array[event].astype(np.float32) for array in labels), row[np.resize(seen, count)]

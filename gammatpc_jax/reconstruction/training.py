@@ -1,7 +1,6 @@
 """Trains the network with the shared loop, on a stream of events that never repeats."""
 
 import functools
-import hashlib
 import math
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from gammatpc_jax.events import Tracks, arrays_of
 from gammatpc_jax.reconstruction.examples import make_examples
 from gammatpc_jax.reconstruction.inference import Model
 from gammatpc_jax.reconstruction.networks import make_network
-from trackjax import training
+from trackjax import training, workdirs
 from trackjax.errors import InputError
 
 _TRAINING_STREAM = 1  # Folded into the seed; test events have another.
@@ -30,10 +29,6 @@ def _check(config: ConfigDict) -> None:
             raise InputError(f"data.{name} must be positive numbers in rising order")
     if min(*config.model.values(), config.train.batch_size) < 1:
         raise InputError("train.batch_size and every size under `model` must be at least 1")
-
-
-def _digest(tracks: Tracks) -> str:
-    return hashlib.sha256(b"".join(array.tobytes() for array in arrays_of(tracks).values())).hexdigest()[:16]
 
 
 def train_model(config: ConfigDict, workdir: Path, own: Tracks | None = None) -> tuple[Model, training.History]:
@@ -56,7 +51,7 @@ def train_model(config: ConfigDict, workdir: Path, own: Tracks | None = None) ->
         return network.apply(params, *batch, method=network.loss)
 
     views = batch_at(0)[0]  # Before the workdir is claimed, so that settings that cannot be simulated leave no trace.
-    inputs = None if own is None else {"tracks_sha256": _digest(own)}
+    inputs = None if own is None else {"tracks_sha256": workdirs.digest(arrays_of(own).values())}
     trained = training.train(
         config, workdir, init=lambda key: network.init(key, views), loss=loss, batch_at=batch_at, inputs=inputs
     )

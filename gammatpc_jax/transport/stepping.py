@@ -6,14 +6,16 @@ Vectors are triples of scalars, so that `vmap` gives each coordinate its own arr
 import functools
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gammatpc_jax.transport import argon
 
 Vector = tuple[jax.Array, jax.Array, jax.Array]
+Array = TypeVar("Array", jax.Array, np.ndarray)
 
 # What a step emits, which is also where an electron comes from.
 NOTHING, DELTA_RAY, BREMSSTRAHLUNG, FLUORESCENCE = range(4)
@@ -81,8 +83,8 @@ class _Turn(NamedTuple):
     emission_azimuth: _Angle
 
 
-def rough_range_mm(energy_keV: jax.Array) -> jax.Array:
-    """Returns the range if the stopping power went as 1/v^2, which has a closed inverse. Takes NumPy arrays too."""
+def rough_range_mm(energy_keV: Array) -> Array:
+    """Returns the range if the stopping power went as 1/v^2, which has a closed inverse."""
     tau = energy_keV / argon.ELECTRON_MASS_KEV
     return _RANGE_SCALE_MM * tau * tau / (tau + 1)
 
@@ -119,7 +121,7 @@ def _across(direction: Vector, azimuth: _Angle) -> Vector:
     return azimuth.cosine - x * shrink, azimuth.sine - y * shrink, jnp.where(z < 0, along, -along)
 
 
-def _combine(a: jax.Array, first: Vector, b: jax.Array, second: Vector) -> Vector:
+def _combine(a: jax.Array | float, first: Vector, b: jax.Array | float, second: Vector) -> Vector:
     return a * first[0] + b * second[0], a * first[1] + b * second[1], a * first[2] + b * second[2]
 
 

@@ -1,0 +1,64 @@
+"""Times transport, readout and prediction in tracks per CPU-second, beside their baselines.
+
+    python -m experiments.benchmark_electrons [--geant4=DIR]
+
+DIR holds the Geant4 program `electrons` and its `env.sh`, as ../shared/peers/geant4/setup.sh builds them. With it,
+Geant4 is timed in the same run; without it, its figure from one AMD EPYC core is quoted.
+"""
+
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from absl import app, flags
+
+import gammatpc_jax
+from experiments.timing import cpu_seconds
+from trackjax.report import as_text
+
+_GEANT4 = flags.DEFINE_string("geant4", None, "the folder of the Geant4 peer")
+_TRACKS = flags.DEFINE_list("tracks", ["1000", "50000"], "how many tracks in one call")
+
+_ENERGY_KEV, _DRIFT_MM = 1000, 50.0
+_GEANT4_QUOTED_PER_CPU_S = 1050
+_GAMPY_QUOTED_PER_CPU_S = 68  # Its fastest setting; with its default packet splitting, 11.
+
+
+def _geant4_tracks_per_cpu_s(folder: Path) -> float:
+    """Penelope physics with 10 um steps and 1 keV thresholds: the set-up that our accuracy is judged against."""
+    script = f'. "$0/env.sh" && "$0/electrons" pen 10 1 7 - {_ENERGY_KEV}:3000'
+    output = subprocess.run(["sh", "-c", script, folder.resolve()], capture_output=True, text=True, check=True).stdout
+    return float(next(line for line in output.splitlines() if line.startswith("RATE")).split()[-1])
+
+
+def _rows(count: int, geant4: tuple[str, float]) -> list[dict[str, Any]]:
+    key, energy_keV, model = jax.random.key(0), np.full(count, _ENERGY_KEV), gammatpc_jax.load_model()
+    tracks = gammatpc_jax.simulate_tracks(key, energy_keV)
+    voxels = gammatpc_jax.read_out(key, tracks, _DRIFT_MM)
+    jobs = {
+        "simulate_tracks": (lambda: gammatpc_jax.simulate_tracks(key, energy_keV), geant4),
+        "read_out": (lambda: gammatpc_jax.read_out(key, tracks, _DRIFT_MM), ("Gampy, quoted", _GAMPY_QUOTED_PER_CPU_S)),
+        "predict": (lambda: model.predict(voxels), ("-", 0.0)),
+    }
+    rows = []
+    for call, (job, (baseline, theirs)) in jobs.items():
+        ours = count / cpu_seconds(job, repeats=3)
+        versus = (f"{theirs:,.0f}", f"{ours / theirs:.0f}x") if theirs else ("-", "-")
+        cells = (call, f"{count:,}", f"{ours:,.0f}", baseline, *versus)
+        rows.append(dict(zip(("call", "tracks", "per CPU-s", "baseline", "its rate", "ratio"), cells, strict=True)))
+    return rows
+
+
+def main(_: list[str]) -> None:
+    if _GEANT4.value:
+        geant4 = "Geant4, this run", _geant4_tracks_per_cpu_s(Path(_GEANT4.value))
+    else:
+        geant4 = "Geant4, quoted", _GEANT4_QUOTED_PER_CPU_S
+    print(f"{_ENERGY_KEV} keV electrons, read out after {_DRIFT_MM:g} mm of drift")
+    print(as_text([row for count in _TRACKS.value for row in _rows(int(count), geant4)]))
+
+
+if __name__ == "__main__":
+    app.run(main)
