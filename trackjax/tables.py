@@ -72,7 +72,7 @@ def _find_header(path: PathLike, content: bytes, required: list[str]) -> tuple[i
     for index, line in enumerate(text.split("\n")):
         for separator in _SEPARATORS:
             cells = next(csv.reader(line.splitlines()[:1], delimiter=separator, skipinitialspace=True), [])
-            header = [cell.strip().lower() for cell in cells]
+            header = [cell.strip().removeprefix("#").strip().lower() for cell in cells]  # NumPy marks a header so.
             missing = [name for name in required if name.lower() not in header]
             if not missing:
                 if "\r" in line.rstrip():
@@ -104,7 +104,8 @@ def _convert(path: PathLike, cells: pl.DataFrame, name: str, kind: type) -> np.n
         values = text.cast(pl.Float64, strict=False)
         bad, wanted = ~values.is_finite().fill_null(False), "a finite number"
     elif kind is int:
-        values = text.cast(pl.UInt64, strict=False)
+        # Up to 15 digits, a whole number has come through a float unharmed.
+        values = text.str.replace(r"^(\d{1,15})\.00?$", "${1}").cast(pl.UInt64, strict=False)
         bad, wanted = values.is_null(), "a whole number with all its digits (spreadsheets round long ids)"
     else:
         values = text
