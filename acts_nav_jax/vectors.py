@@ -9,7 +9,8 @@ from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.xla_metadata import set_xla_metadata
+
+from trackjax.fusion import once
 
 Tree = TypeVar("Tree")
 
@@ -68,17 +69,6 @@ class Vec:
 def choose(condition: jax.Array, chosen: Tree, otherwise: Tree) -> Tree:
     """`jnp.where` over two pytrees of the same structure."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
-
-
-def once(tree: Tree) -> Tree:
-    """Returns its argument, and makes XLA store it rather than fuse its computation into whatever uses it.
-
-    Left alone, the CPU compiler repeats long expressions in every user, and a fused gather makes its user scalar.
-    """
-    if jax.__version_info__ >= (0, 12):
-        return jax.lax.optimization_barrier(tree)
-    with set_xla_metadata(inlineable="false"):  # Older compilers drop barriers before they fuse, but keep such calls.
-        return jax.jit(lambda same: same)(tree)
 
 
 def lookup(table: jax.Array, rows: jax.Array) -> jax.Array:

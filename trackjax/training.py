@@ -1,5 +1,6 @@
 """The training loop of every model in the project."""
 
+import functools
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +19,7 @@ from trackjax.errors import InputError
 
 PyTree = Any
 History = list[dict[str, float]]
+_STEPS_AHEAD = 2
 
 
 class Loss(Protocol):
@@ -57,10 +59,10 @@ def make_optimizer(train: ConfigDict) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(train.max_gradient_norm), rule)
 
 
-def _make_step(loss: Loss, optimizer: optax.GradientTransformation, key: jax.Array) -> Callable[..., Any]:
-    def take_step(state: PyTree, batch: PyTree, step: jax.Array) -> tuple[PyTree, dict[str, jax.Array]]:
+def _make_step(loss: Loss, optimizer: optax.GradientTransformation) -> Callable[..., Any]:
+    def take_step(state: PyTree, batch: PyTree, key: jax.Array) -> tuple[PyTree, dict[str, jax.Array]]:
         def mean_loss(params: PyTree) -> tuple[jax.Array, dict[str, jax.Array]]:
-            losses, values = loss(params, batch, jax.random.fold_in(key, step))
+            losses, values = loss(params, batch, key)
             return losses.mean(), {name: value.mean() for name, value in ({"loss": losses} | values).items()}
 
         gradients, values = jax.grad(mean_loss, has_aux=True)(state["params"])
@@ -68,6 +70,18 @@ def _make_step(loss: Loss, optimizer: optax.GradientTransformation, key: jax.Arr
         return {"params": optax.apply_updates(state["params"], updates), "optimizer": optimizer_state}, values
 
     return take_step
+
+
+def _for_members(take_step: Callable[..., Any], members: int, at_once: int) -> Callable[..., Any]:
+    """Lifts a step over an ensemble. Each member has its own optimiser state, clipping and key."""
+
+    def take_steps(state: PyTree, batch: PyTree, key: jax.Array) -> Any:
+        by_member = state, jax.tree.map(lambda array: array.swapaxes(0, 1), batch), jax.random.split(key, members)
+        if not 0 < at_once < members:
+            return jax.vmap(take_step)(*by_member)
+        return jax.lax.map(lambda one: take_step(*one), by_member, batch_size=at_once if at_once > 1 else None)
+
+    return take_steps
 
 
 def _restore(manager: ocp.CheckpointManager, fresh: PyTree) -> tuple[PyTree, History]:
@@ -103,6 +117,7 @@ def train(
     loss: Loss,
     batch_at: Callable[[int], PyTree],
     inputs: dict[str, Any] | None = None,
+    members: int = 1,
 ) -> Trained:
     """Minimises the mean of `loss`, resuming from `workdir` if it holds part of the same run.
 
@@ -114,6 +129,8 @@ def train(
         batch_at: step number to a batch, whose leading axes are split over the devices. It must depend on the step
             alone, as the loop's own keys do, for a resumed run to repeat an unbroken one.
         inputs: whatever else decides the result; a resumed run must match it, as it must match `config`.
+        members: above 1, trains an ensemble as one `vmap`. `init` and `loss` still see one member; the result gains a
+            first axis, and batches are `[batch, members, ...]`.
     """
     settings, workdir = config.train, Path(workdir).resolve()
     if min(settings.steps, settings.batch_size, settings.log_every_steps) < 1:
@@ -124,11 +141,20 @@ def train(
     replicated, split = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("batch"))
     init_key, step_key = jax.random.split(jax.random.key(config.seed))
     optimizer = make_optimizer(settings)
-    take_step = jax.jit(_make_step(loss, optimizer, step_key), out_shardings=replicated, donate_argnums=0)
+    one_step = _make_step(loss, optimizer)
+    if members > 1:
+        one_step = _for_members(one_step, members, settings.members_at_once)
 
-    def fresh_state(key: jax.Array) -> PyTree:
+    @functools.partial(jax.jit, out_shardings=replicated, donate_argnums=0)
+    def take_step(state: PyTree, batch: PyTree, step: jax.Array) -> Any:
+        return one_step(state, batch, jax.random.fold_in(step_key, step))
+
+    def fresh_member(key: jax.Array) -> PyTree:
         params = init(key)
         return {"params": params, "optimizer": optimizer.init(params)}
+
+    def fresh_state(key: jax.Array) -> PyTree:
+        return fresh_member(key) if members == 1 else jax.vmap(fresh_member)(jax.random.split(key, members))
 
     options = ocp.CheckpointManagerOptions(max_to_keep=2, enable_async_checkpointing=False)
     with (
@@ -141,6 +167,8 @@ def train(
             for step in range(done + 1, settings.steps + 1):
                 state, values = take_step(state, jax.device_put(batch_at(step - 1), split), np.int32(step - 1))
                 pending.append(values)
+                # A long queue of steps holds their batches, and can deadlock XLA's CPU devices in an all-reduce.
+                jax.block_until_ready(pending[-_STEPS_AHEAD - 1 : -_STEPS_AHEAD])
                 progress.update()
                 if step % settings.log_every_steps and step < settings.steps:
                     continue

@@ -11,7 +11,8 @@ from acts_nav_jax.geometry.index import Cell, Index
 from acts_nav_jax.geometry.outlines import Patch
 from acts_nav_jax.navigators.scene import CLEARANCE_MM, Nearest, Probe, Scene, Window
 from acts_nav_jax.propagation.crossings import about_axis, crossings_mm, stay_mm
-from acts_nav_jax.vectors import choose, lookup, once
+from acts_nav_jax.vectors import choose, lookup
+from trackjax.fusion import once
 
 _EMPTY_CELLS_A_STEP = 2
 _INDEX_PAGE = 1

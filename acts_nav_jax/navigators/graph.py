@@ -11,8 +11,9 @@ import numpy as np
 from acts_nav_jax.geometry.surfaces import Geometry
 from acts_nav_jax.navigators.scene import Scene, State
 from acts_nav_jax.tracks import Steps
-from acts_nav_jax.vectors import Vec, lookup, lookup_columns, once
+from acts_nav_jax.vectors import Vec, lookup, lookup_columns
 from trackjax.errors import InputError
+from trackjax.fusion import once
 
 _RANGE_SLACK = 0.02  # Of the range's width, on each side.
 

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from acts_nav_jax.navigators.exact import IndexedSearch, nearest_of
 from acts_nav_jax.navigators.graph import Graph
 from acts_nav_jax.navigators.scene import CLEARANCE_MM, Probe, Scene, State, Window
-from acts_nav_jax.vectors import choose, once
+from acts_nav_jax.vectors import choose
+from trackjax.fusion import once
 
 
 class Ranking(NamedTuple):

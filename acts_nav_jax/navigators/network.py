@@ -19,7 +19,7 @@ from acts_nav_jax.navigators.guided import Ranking
 from acts_nav_jax.navigators.scene import Scene, State
 from acts_nav_jax.propagation import arcs
 from acts_nav_jax.propagation.crossings import height, in_frame_of, parabola_root
-from acts_nav_jax.vectors import once
+from trackjax.fusion import once
 
 _IMPOSSIBLE = -1e4  # A log-probability; finite, so that gradients are too.
 _MAX_DISTANCE_MM = 1e4

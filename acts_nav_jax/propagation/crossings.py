@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from acts_nav_jax.geometry.index import Cell
 from acts_nav_jax.geometry.outlines import NO_LIMIT_MM, Patch
 from acts_nav_jax.propagation.arcs import Arc
-from acts_nav_jax.vectors import Vec, once
+from acts_nav_jax.vectors import Vec
+from trackjax.fusion import once
 
 ON_SURFACE_MM = 1e-3  # A track that starts this near a surface has already crossed it.
 

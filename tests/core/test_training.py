@@ -77,3 +77,28 @@ def test_four_devices_match_one_and_their_checkpoint_opens_on_one(tmp_path):
     subprocess.run([sys.executable, "-c", script], env=environment, cwd=Path(__file__).parents[2], check=True)
     from_four = fit(tmp_path / "four", settings(), stop_at=1)
     np.testing.assert_allclose(kernel(from_four), kernel(fit(tmp_path / "one", settings())), atol=1e-4)
+
+
+def test_an_ensemble_is_its_members_trained_apart_however_many_run_at_once(tmp_path):
+    layer, signs = nn.Dense(2), np.array([1.0, -1.0, 2.0], np.float32)
+
+    def batch_at(step):
+        inputs = np.random.default_rng(step).normal(size=(16, 3, 3)).astype(np.float32)
+        return inputs, inputs @ SLOPES * signs[:, None]
+
+    def loss(params, batch, key):
+        return ((layer.apply(params, batch[0]) - batch[1]) ** 2).sum(axis=1), {}
+
+    def init(key):
+        return layer.init(key, np.ones(3))
+
+    kernels = [
+        kernel(
+            training.train(
+                settings(members_at_once=n), tmp_path / str(n), init=init, loss=loss, batch_at=batch_at, members=3
+            )
+        )
+        for n in (0, 1, 2)
+    ]
+    np.testing.assert_allclose(kernels[0], SLOPES * signs[:, None, None], atol=0.02)
+    np.testing.assert_allclose(kernels[1:], [kernels[0]] * 2, atol=1e-3)
