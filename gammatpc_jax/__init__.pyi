@@ -4,13 +4,16 @@ from .events import Mixture as Mixture
 from .events import Tracks as Tracks
 from .events import Truth as Truth
 from .events import Voxels as Voxels
+from .io.heads import read_heads as read_heads
 from .io.heads import write_heads as write_heads
 from .io.tracks import read_tracks as read_tracks
 from .io.tracks import write_tracks as write_tracks
 from .io.voxels import read_voxels as read_voxels
 from .io.voxels import write_voxels as write_voxels
+from .reconstruction.evaluation import metrics as metrics
 from .reconstruction.inference import Model as Model
 from .reconstruction.inference import load_model as load_model
 from .reconstruction.inference import model_path as model_path
+from .reconstruction.training import train_model as train_model
 from .response.readout import read_out as read_out
 from .transport.simulation import simulate_tracks as simulate_tracks

@@ -34,10 +34,18 @@ def get_config(variant: str = "") -> ConfigDict:
     data.diffusion_jitter = 0.05
 
     config.model = model = ConfigDict()
-    model.views = 4  # Extremities of the track that are looked at.
-    model.width = 128
+    model.encoder = "sparse"  # Or "cnn", the paper's.
+    model.views = 4  # Extremities of the track that the sparse encoder looks at.
+    model.width = 128  # Of the sparse encoder, like `blocks`.
     model.blocks = 3
+    model.head = "mixture"  # Or the paper's "squared", "gaussian" or "evidential", which give no direction.
     model.components = 6  # Of the mixture, for each view.
+    model.evidential_coefficient = 0.02  # Of the regulariser, per mm of error.
+    model.members = 1  # Above 1, a bootstrap ensemble.
+    model.dropout = 0.0  # In each block of the encoder.
+    model.dense_dropout = 0.0  # After the blocks.
+    model.passes = 1  # Above 1, Monte Carlo dropout.
+    model.direction_steps = 0  # Above 0, the paper's direction network is trained afterwards, for this many steps.
 
     config.train = train = training_defaults()
     train.steps = 2500
@@ -45,6 +53,12 @@ def get_config(variant: str = "") -> ConfigDict:
     train.optimizer = "muon"
     train.learning_rate = 4e-3
     train.weight_decay = 0.02
+
+    # Split-conformal calibration, on events simulated apart from the others, in bins of equal population.
+    config.calibration = calibration = ConfigDict()
+    calibration.events = 100_000  # With 0, `run` does not calibrate.
+    calibration.energy_bins = 7
+    calibration.drift_bins = 3
 
     # Test events, simulated apart from the training events.
     config.evaluation = evaluation = ConfigDict()
@@ -58,6 +72,7 @@ def get_config(variant: str = "") -> ConfigDict:
         train.steps, train.batch_size, train.log_every_steps = 60, 32, 10
         data.energy_knots_keV, data.drift_knots_mm = (200.0, 600.0), (20.0, 60.0)
         evaluation.energies_keV, evaluation.drifts_mm, evaluation.tracks = (300.0, 500.0), (30.0, 50.0), 50
+        calibration.events, calibration.energy_bins, calibration.drift_bins = 400, 2, 1
     elif variant:
         raise ValueError(f"unknown variant {variant!r}; the only one is 'smoke'")
     return config

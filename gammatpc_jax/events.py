@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gammatpc_jax.detector import Detector
@@ -12,8 +13,17 @@ from trackjax import ragged
 from trackjax.errors import InputError
 
 Tree = TypeVar("Tree")
+Array = Any  # NumPy's at the edges, JAX's inside a network.
 DEPOSIT_FIELDS = ("xyz_mm", "edep_keV", "from_photon", "length_mm", "electrons")
 _VECTOR_FIELDS = ("xyz_mm", "direction", "end_mm", "head_mm")
+
+
+def tfp_distributions() -> Any:
+    """Imports TensorFlow Probability, which takes seconds, on demand."""
+    with jax.ensure_compile_time_eval():  # The first call may come from inside `jit`, and the import makes constants.
+        from tensorflow_probability.substrates.jax import distributions
+
+    return distributions
 
 
 def arrays_of(record: Any) -> dict[str, np.ndarray]:
@@ -158,21 +168,36 @@ class Voxels:
 class Mixture:
     """The joint distribution of head and direction: each component is a Gaussian times a von Mises-Fisher."""
 
-    weight: np.ndarray  # `[events, components]`, summing to one.
-    mean_mm: np.ndarray  # `[events, components, 3]`
-    covariance_mm2: np.ndarray  # `[events, components, 3, 3]`
-    mean_direction: np.ndarray  # `[events, components, 3]`
-    concentration: np.ndarray  # `[events, components]`
+    weight: Array  # `[events, components]`, summing to one.
+    mean_mm: Array  # `[events, components, 3]`
+    covariance_mm2: Array  # `[events, components, 3, 3]`
+    mean_direction: Array  # `[events, components, 3]`
+    concentration: Array  # `[events, components]`
+    # `[events, components, 3]`. If given, each component's axes are independent Student's t, and `covariance_mm2` is
+    # diagonal and holds their squared scales.
+    degrees_of_freedom: Array | None = None
+
+    def replace(self, **changes: Any) -> "Mixture":
+        return dataclasses.replace(self, **changes)
+
+    def axis_marginals(self) -> Any:
+        """Returns each component's x, y and z as a TensorFlow Probability batch `[events, components, 3]`."""
+        tfd, own = tfp_distributions(), jax.tree.map(jnp.asarray, self)
+        scale_mm = jnp.sqrt(jnp.diagonal(own.covariance_mm2, axis1=-2, axis2=-1))
+        if own.degrees_of_freedom is None:
+            return tfd.Normal(own.mean_mm, scale_mm)
+        return tfd.StudentT(own.degrees_of_freedom, own.mean_mm, scale_mm)
 
     def to_tfp(self) -> tuple[Any, Any]:
         """Returns the head's and the direction's marginals as TensorFlow Probability distributions (JAX, float32)."""
-        from tensorflow_probability.substrates.jax import distributions  # Takes seconds, so only on demand.
-
-        weight, mean_mm, covariance_mm2, direction, concentration = map(jax.numpy.asarray, jax.tree.leaves(self))
-        which = distributions.Categorical(probs=weight)
-        heads = distributions.MultivariateNormalTriL(mean_mm, jax.numpy.linalg.cholesky(covariance_mm2))
-        directions = distributions.VonMisesFisher(direction, concentration)
-        return distributions.MixtureSameFamily(which, heads), distributions.MixtureSameFamily(which, directions)
+        tfd, own = tfp_distributions(), jax.tree.map(jnp.asarray, self)
+        if own.degrees_of_freedom is None:
+            steadied_mm2 = own.covariance_mm2 * (1 + 1e-5 * jnp.eye(3))  # Or rounding could leave a thin one singular.
+            heads = tfd.MultivariateNormalTriL(own.mean_mm, jnp.linalg.cholesky(steadied_mm2))
+        else:
+            heads = tfd.Independent(self.axis_marginals(), 1)
+        which, directions = tfd.Categorical(probs=own.weight), tfd.VonMisesFisher(own.mean_direction, own.concentration)
+        return tfd.MixtureSameFamily(which, heads), tfd.MixtureSameFamily(which, directions)
 
 
 @jax.tree_util.register_dataclass
@@ -183,6 +208,7 @@ class Heads:
     event: np.ndarray
     head_mm: np.ndarray  # The geometric median, which minimises the expected distance to the truth.
     sigma_mm: np.ndarray  # On each axis, the truth is this near `head_mm` with a probability of 68.3%.
+    half_width95_mm: np.ndarray  # Likewise, with 95%.
     radius68_mm: np.ndarray  # The sphere about `head_mm` that holds the truth with this probability.
     radius95_mm: np.ndarray
     direction: np.ndarray
@@ -190,7 +216,13 @@ class Heads:
     cone95_deg: np.ndarray
     energy_keV: np.ndarray
     status: np.ndarray  # "ok", or why the estimate is not to be relied on.
-    mixture: Mixture | None = None
+    mixture: Mixture | None = None  # As the network gave it; calibration changes the regions above, not this.
+    aleatoric_mm: np.ndarray | None = None  # The evidential head's two standard deviations on each axis.
+    epistemic_mm: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.event)
+
+    def select(self, events: np.ndarray) -> "Heads":
+        """Returns the events at these indices."""
+        return jax.tree.map(lambda array: array[events], self)

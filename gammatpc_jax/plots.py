@@ -6,12 +6,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.patches import Circle, Wedge
+from matplotlib.patches import Circle, Ellipse, Wedge
 
 from gammatpc_jax.events import Heads, Voxels
 from trackjax.report import new_figure
 
 _PLANES = ((0, 1), (0, 2), (1, 2))
+_GUESS_DEG = 110  # A 68% cone this wide holds 68% of the sky, so it gets no arrow.
 _ESTIMATE, _TRUTH = "#d6341f", "#0b9444"
 
 
@@ -61,10 +62,13 @@ def _draw_event(panel: Figure, voxels: Voxels, heads: Heads, index: int, pitch_m
         # A cone's shadow is a wedge, or the whole disc if the cone holds the line of sight.
         sine = np.sin(np.radians(min(heads.cone68_deg[index], 90))) / (np.hypot(along_x, along_y) + 1e-9)
         bearing, half = np.degrees([np.arctan2(along_y, along_x), np.arcsin(sine) if sine < 1 else np.pi])
-        axes.add_patch(Wedge(centre, reach_mm / 3, bearing - half, bearing + half, color=_ESTIMATE, alpha=0.13, lw=0))
+        arrow_mm = reach_mm / 3 * (heads.cone68_deg[index] < _GUESS_DEG)
+        axes.add_patch(Wedge(centre, arrow_mm, bearing - half, bearing + half, color=_ESTIMATE, alpha=0.13, lw=0))
         for radius_mm, style in ((heads.radius68_mm[index], "-"), (heads.radius95_mm[index], "--")):
             axes.add_patch(Circle(centre, radius_mm, fill=False, color=_ESTIMATE, linestyle=style))
-        _draw_arrow(axes, head_mm[plane], heads.direction[index, plane] * reach_mm / 3, _ESTIMATE, "o")
+        width_mm, height_mm = 2 * heads.sigma_mm[index, plane]
+        axes.add_patch(Ellipse(centre, width_mm, height_mm, fill=False, color=_ESTIMATE, linestyle=":"))
+        _draw_arrow(axes, head_mm[plane], heads.direction[index, plane] * arrow_mm, _ESTIMATE, "o")
         if truth is not None:
             _draw_arrow(axes, truth.head_mm[index, plane], truth.direction[index, plane] * reach_mm / 3, _TRUTH, "D")
         x_limits, y_limits = ((middle - reach_mm, middle + reach_mm) for middle in middle_mm[plane])
@@ -84,11 +88,12 @@ def event_display(voxels: Voxels, heads: Heads, index: int, *, pitch_mm: float) 
     _draw_event(figure, voxels, heads, index, pitch_mm)
     entries = [
         Line2D([], [], color=_ESTIMATE, marker="o", label="estimate, with its 68% cone shaded"),
+        Line2D([], [], color=_ESTIMATE, linestyle=":", label="sigma on each axis"),
         Line2D([], [], color=_ESTIMATE, label="68% radius"),
         Line2D([], [], color=_ESTIMATE, linestyle="--", label="95% radius"),
         *([Line2D([], [], color=_TRUTH, marker="D", label="truth")] if voxels.truth else []),
     ]
-    figure.legend(handles=entries, loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(handles=entries, loc="outside lower center", ncols=5, frameon=False)
     return figure
 
 
@@ -97,8 +102,9 @@ def _against_energy(groups: list[dict[str, Any]], panels: dict[str, str]) -> tup
     all_axes = list(figure.subplots(1, len(panels)))
     for axes, (name, title) in zip(all_axes, panels.items(), strict=True):
         for drift_mm in sorted({group["drift_mm"] for group in groups}):
-            points = np.array([(g["energy_keV"], g[name]) for g in groups if g["drift_mm"] == drift_mm], float)
-            axes.plot(*points.T, "o-", markersize=4, label=f"{drift_mm:.0f} mm drift")
+            points = [(g["energy_keV"], g[name], g["errors"][name]) for g in groups if g["drift_mm"] == drift_mm]
+            x, y, error = np.array(points, float).T
+            axes.errorbar(x, y, error, fmt="o-", markersize=4, label=f"{drift_mm:.0f} mm drift")
         axes.set(xlabel="energy, keV", title=title)
         axes.grid(alpha=0.3)
     figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=8, frameon=False)
@@ -128,4 +134,18 @@ def coverage_figure(groups: list[dict[str, Any]]) -> Figure:
         axes.axhline(level / 100, color="black", linestyle="--", linewidth=1)
         axes.set_ylim(lowest, 1.01)
     all_axes[0].set_ylabel("share that holds the truth")
+    return figure
+
+
+def calibration_figure(scores: dict[str, dict[str, Any]], levels: tuple[float, ...]) -> Figure:
+    """Plots how often central intervals hold the truth against their stated probability, for each named set."""
+    figure = new_figure(7.5, 4.2)
+    axes = figure.subplots()
+    axes.plot([0, 1], [0, 1], color="black", linestyle="--", linewidth=1)
+    for name, score in scores.items():
+        curve, error = score["calibration_curve"], score["errors"]["calibration_curve"]
+        axes.errorbar(levels, curve, error, fmt="o-", markersize=3, label=name)
+    axes.set(xlabel="stated probability", ylabel="share that holds the truth", xlim=(0, 1), ylim=(0, 1), aspect=1)
+    axes.grid(alpha=0.3)
+    axes.legend(loc="center left", bbox_to_anchor=(1.02, 0.5), frameon=False)
     return figure

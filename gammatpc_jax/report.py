@@ -8,6 +8,7 @@ import numpy as np
 from gammatpc_jax import plots
 from gammatpc_jax.events import Heads, Voxels
 from gammatpc_jax.reconstruction import evaluation
+from gammatpc_jax.reconstruction.calibration import errors
 from gammatpc_jax.reconstruction.inference import Model
 from trackjax import files, report
 from trackjax.errors import InputError
@@ -41,11 +42,12 @@ def _events_to_show(voxels: Voxels, heads: Heads) -> list[int]:
     assert voxels.truth is not None
     usable = heads.status == "ok" if (heads.status == "ok").any() else np.ones(len(heads), bool)
     energetic = np.flatnonzero(usable & (voxels.truth.energy_keV >= np.quantile(voxels.truth.energy_keV[usable], 0.9)))
-    ranked = energetic[np.argsort(evaluation.errors(heads, voxels.truth)[0][energetic])]
+    ranked = energetic[np.argsort(errors(heads, voxels.truth)[1][energetic])]
     return [int(ranked[int(quantile * len(ranked))]) for quantile in (0.1, 0.5, 0.98)]
 
 
-def _sections(model: Model, voxels: Voxels, heads: Heads, groups: list[dict[str, Any]]) -> list[report.Section]:
+def _sections(model: Model, voxels: Voxels, heads: Heads, metrics: dict[str, Any]) -> list[report.Section]:
+    groups = metrics["groups"]
     displays = [
         plots.event_display(voxels, heads, i, pitch_mm=model.detector.pitch_mm) for i in _events_to_show(voxels, heads)
     ]
@@ -66,6 +68,11 @@ def _sections(model: Model, voxels: Voxels, heads: Heads, groups: list[dict[str,
             "How often each stated region holds the truth, over all events. An honest model lies on the dashed lines.",
             figures=[plots.coverage_figure(groups)],
         ),
+        report.Section(
+            "Calibration curve",
+            "The same for central intervals on each axis of the network's own distribution, before any calibration.",
+            figures=[plots.calibration_figure({"all events": metrics["overall"]}, metrics["calibration_levels"])],
+        ),
         report.Section("Scores", rows=table_rows(groups)),
     ]
 
@@ -79,7 +86,7 @@ def evaluate_model(
     heads = model.predict(voxels)
     metrics = evaluation.metrics(heads, voxels.truth)
     if page_path:
-        sections = _sections(model, voxels, heads, metrics["groups"])
+        sections = _sections(model, voxels, heads, metrics)
         if history:
             sections.append(
                 report.Section("Training", "Every step saw new events.", figures=[report.history_figure(history)])

@@ -27,6 +27,12 @@ def _key(config: Any, seed: int | None, stream: int) -> Any:
     return jax.random.fold_in(jax.random.key(config.seed if seed is None else seed), stream)
 
 
+def _own_events(tracks: Path | None, voxels: Path | None, truth: Path | None) -> Any:
+    if (tracks and voxels) or (truth and not voxels):
+        raise InputError("give either --tracks or voxels, and --truth only with the voxels that it belongs to")
+    return lib.read_voxels(voxels, truth) if voxels else lib.read_tracks(tracks) if tracks else None
+
+
 def _print_scores(metrics: dict[str, Any]) -> None:
     from gammatpc_jax.report import table_rows
     from trackjax.report import as_text
@@ -36,14 +42,16 @@ def _print_scores(metrics: dict[str, Any]) -> None:
 
 @command.verb(example="gammatpc run --workdir=runs/argon")
 def run(*, config: Any, workdir: Workdir, tracks: OwnTracks = None) -> None:
-    """Simulates, trains and evaluates; writes the model, metrics.json and report.html."""
-    from gammatpc_jax.reconstruction import evaluation
-    from gammatpc_jax.reconstruction.training import train_model
+    """Simulates, trains, calibrates and evaluates; writes the model, metrics.json and report.html."""
+    from gammatpc_jax.reconstruction import held_out
     from gammatpc_jax.report import evaluate_model
 
-    own, held_out = evaluation.split_tracks(config, lib.read_tracks(tracks)) if tracks else (None, None)
-    voxels = evaluation.make_test_voxels(config, lib.Detector(**config.detector), held_out)
-    model, history = train_model(config, workdir, own)
+    own = held_out.split_tracks(config, lib.read_tracks(tracks)) if tracks else held_out.Split()
+    voxels = held_out.make_test_voxels(config, lib.Detector(**config.detector), own.test)
+    model, history = lib.train_model(config, workdir, own.training)
+    if own.calibration if tracks else config.calibration.events:
+        model = held_out.calibrate(config, model, own.calibration)
+        model.save(workdir)
     _print_scores(evaluate_model(model, voxels, workdir / "metrics.json", workdir / "report.html", history))
     print(f"Report: {workdir / 'report.html'}")
 
@@ -92,12 +100,40 @@ def readout(
 
 
 @command.verb(example="gammatpc train --workdir=runs/fine --config.detector.pitch_mm=0.3")
-def train(*, config: Any, workdir: Workdir, tracks: OwnTracks = None) -> None:
+def train(
+    *,
+    config: Any,
+    workdir: Workdir,
+    tracks: OwnTracks = None,
+    voxels: Annotated[Path | None, "your own voxels, to go through in epochs as they are"] = None,
+    truth: TruthTable = None,
+) -> None:
     """Trains a model for the detector of config.detector."""
-    from gammatpc_jax.reconstruction.training import train_model
-
-    train_model(config, workdir, lib.read_tracks(tracks) if tracks else None)
+    lib.train_model(config, workdir, _own_events(tracks, voxels, truth))
     print(f"Wrote the model to {workdir}")
+
+
+@command.verb(example="gammatpc calibrate voxels.csv --truth=truth.csv --model=runs/fine --out=runs/calibrated")
+def calibrate(
+    voxels: Annotated[Path | None, "voxels that it was not trained on; if not given, fresh ones"] = None,
+    *,
+    config: Any,
+    truth: TruthTable = None,
+    tracks: OwnTracks = None,
+    model: ModelFolder = None,
+    out: Annotated[Path | None, "folder for the calibrated model"] = None,
+    workdir: Annotated[Path | None, "a run's folder, as the default for --model and --out"] = None,
+) -> None:
+    """Scales a model's radii, cones and intervals to hold the truth as often as they say (split conformal)."""
+    from gammatpc_jax.reconstruction import held_out
+
+    model, out = model or workdir, out or workdir
+    if out is None:
+        raise InputError("give --workdir to calibrate a run's model in place, or --out for a calibrated copy")
+    if lib.model_path(out).exists() and lib.model_path(out).resolve() != lib.model_path(model).resolve():
+        raise InputError(f"{out} already holds another model; choose another --out")
+    held_out.calibrate(config, lib.load_model(model), _own_events(tracks, voxels, truth)).save(out)
+    print(f"Wrote the calibrated model to {out}")
 
 
 @command.verb(example="gammatpc evaluate voxels.csv --truth=truth.csv --out=metrics.json --report=report.html")
@@ -112,17 +148,15 @@ def evaluate(
     workdir: Annotated[Path | None, "a run's folder, as the default for --model, --out and --report"] = None,
 ) -> None:
     """Prints a model's errors and coverage by energy and drift."""
-    from gammatpc_jax.reconstruction.evaluation import make_test_voxels
+    from gammatpc_jax.reconstruction.held_out import make_test_voxels
     from gammatpc_jax.report import evaluate_model
     from trackjax import files
 
-    if truth and not voxels:
-        raise InputError("--truth needs the VOXELS that it belongs to")
     if workdir:
         model, out, report = model or workdir, out or workdir / "metrics.json", report or workdir / "report.html"
     files.refuse_overwriting(inputs=[voxels, truth], outputs=[out, report])
     trained = lib.load_model(model)
-    events = lib.read_voxels(voxels, truth) if voxels else make_test_voxels(config, trained.detector)
+    events = _own_events(None, voxels, truth) or make_test_voxels(config, trained.detector)
     _print_scores(evaluate_model(trained, events, out, report))
 
 
@@ -140,7 +174,7 @@ def predict(
     from trackjax import files
 
     files.refuse_overwriting(inputs=[voxels, lib.model_path(model or workdir)], outputs=[out])
-    heads = lib.load_model(model or workdir).predict(lib.read_voxels(voxels))
+    heads = lib.load_model(model or workdir).predict(lib.read_voxels(voxels), mixture=files.is_hdf5_name(out))
     lib.write_heads(out, heads)
     statuses = ", ".join(f"{count} {status}" for status, count in collections.Counter(heads.status).most_common())
     print(f"Wrote {len(heads)} heads to {out}: {statuses}")

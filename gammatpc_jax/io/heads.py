@@ -1,10 +1,17 @@
 """Predictions, as a table of summaries or in HDF5 with the whole mixture."""
 
-from gammatpc_jax.events import Heads, arrays_of
+from gammatpc_jax.events import Heads, Mixture, arrays_of
 from gammatpc_jax.io import columns
 from trackjax import files, tables
 
 _KIND, _VERSION = "gammatpc heads", 1
+
+
+def read_heads(path: files.PathLike) -> Heads:
+    """Reads the HDF5 form."""
+    arrays, _ = files.read_arrays(path, kind=_KIND, version=_VERSION, required=("head_mm", "radius95_mm"))
+    mixture = Mixture(**arrays.pop("mixture")) if "mixture" in arrays else None
+    return Heads(**arrays, mixture=mixture)
 
 
 def write_heads(path: files.PathLike, heads: Heads) -> None:
@@ -25,4 +32,7 @@ def write_heads(path: files.PathLike, heads: Heads) -> None:
         "energy_keV": heads.energy_keV.round(2),
         "status": heads.status,
     }
+    for name in ("half_width95", "aleatoric", "epistemic"):
+        if (values_mm := arrays_of(heads).get(f"{name}_mm")) is not None:
+            table |= columns.split(name + "_{}_mm", values_mm, 5)
     tables.write_table(path, table)

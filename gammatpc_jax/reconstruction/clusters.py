@@ -1,7 +1,7 @@
 """Finds each event's track: its brightest group of touching voxels.
 
-Nothing downstream sees any other voxel, or where the track lies across the anode, so neither the noise window nor the
-frame's origin can tell a model anything.
+The sparse encoder sees no other voxel, nor where the track lies across the anode, so neither the noise window nor
+the frame's origin can tell it anything.
 """
 
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from scipy.sparse.csgraph import connected_components
 
 from gammatpc_jax.detector import Detector
 from gammatpc_jax.events import Voxels
+from gammatpc_jax.response import drift
 from trackjax import ragged
 from trackjax.errors import InputError
 
@@ -42,6 +43,12 @@ def grid_cells(voxels: Voxels, owner: np.ndarray, origin_mm: np.ndarray, pitch_m
         )
     # Voxels farther out than the key can tell are metres from the track; they go to the rim.
     return np.clip(cells, 2 - _MIDDLE, _MIDDLE - 3).astype(np.int64)
+
+
+def blur_variance(drift_mm: np.ndarray, detector: Detector) -> np.ndarray:
+    """Returns what diffusion and the voxels' size add to a point's variance, `[events, 3]` in voxels squared."""
+    variance_mm2 = np.maximum(drift_mm, 0)[:, None] * np.array(drift.variance_mm2_per_mm(detector))
+    return (variance_mm2 / detector.pitch_mm**2 + 1 / 12).astype(np.float32)
 
 
 def _label_touching(keys: np.ndarray) -> np.ndarray:

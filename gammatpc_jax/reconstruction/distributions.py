@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy import special
 
-from gammatpc_jax.events import Mixture
+from gammatpc_jax.events import Mixture, tfp_distributions
 
 LEVELS = (0.68, 0.95)
-_ONE_SIGMA = math.erf(math.sqrt(0.5))
+AXIS_LEVELS = (math.erf(math.sqrt(0.5)), 0.95)
 _CONE_NODES = 40
+# A lattice in the unit cube: even along each axis, and with no two axes in step.
+_LATTICE = (np.arange(64)[:, None] * np.array([1, 19, 29]) % 64 + 0.5).astype(np.float32) / 64
 
 
 def gaussian_log_density(residual: jax.Array, log_scale: jax.Array, shear: jax.Array) -> jax.Array:
@@ -54,6 +57,7 @@ class Summary(NamedTuple):
 
     head_mm: jax.Array
     sigma_mm: jax.Array
+    half_width95_mm: jax.Array
     radius68_mm: jax.Array
     radius95_mm: jax.Array
     direction: jax.Array
@@ -90,7 +94,7 @@ def _normal_cdf(x: jax.Array) -> jax.Array:
 
 
 def _head_regions(weight: jax.Array, offset: jax.Array, covariance: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns half widths `[3]` and radii `[levels]`, given means `[3, components]` from the estimate."""
+    """Returns half widths `[levels, 3]` and radii `[levels]`, given means `[3, components]` from the estimate."""
     axis_variance = jnp.stack([covariance[axis, axis] for axis in range(3)])
     # Each component's squared distance is taken as the gamma of its mean and variance, whose cube root is near normal.
     mean = (axis_variance + offset**2).sum(axis=0)
@@ -102,11 +106,12 @@ def _head_regions(weight: jax.Array, offset: jax.Array, covariance: jax.Array) -
         return (weight * _normal_cdf((radius[:, None] ** (2 / 3) * unit - 1) / spread + spread)).sum(axis=1)
 
     def within_width(width: jax.Array) -> jax.Array:
-        above, below = (_normal_cdf((side * width[:, None] - offset) * precision) for side in (1, -1))
-        return (weight * (above - below)).sum(axis=1)
+        above, below = (_normal_cdf((side * width[..., None] - offset) * precision) for side in (1, -1))
+        return (weight * (above - below)).sum(axis=-1)
 
     span = jnp.sqrt(axis_variance.min()) / 2, 3 * jnp.sqrt(mean.max())
-    return _solve(within_width, jnp.full(3, _ONE_SIGMA), *span), _solve(within_radius, jnp.array(LEVELS), *span)
+    axis_levels = jnp.broadcast_to(jnp.array(AXIS_LEVELS)[:, None], (len(AXIS_LEVELS), 3))
+    return _solve(within_width, axis_levels, *span), _solve(within_radius, jnp.array(LEVELS), *span)
 
 
 def _cones_deg(weight: jax.Array, cosine: jax.Array, concentration: jax.Array) -> jax.Array:
@@ -120,13 +125,26 @@ def _cones_deg(weight: jax.Array, cosine: jax.Array, concentration: jax.Array) -
     return jnp.degrees(jnp.interp(jnp.array(LEVELS), below, edges))
 
 
+def _as_gaussians(mixture: Mixture) -> Mixture:
+    """A Student's t is a Gaussian with a gamma-distributed precision, so each becomes a lattice of Gaussians."""
+    if mixture.degrees_of_freedom is None:
+        return mixture
+    half = mixture.degrees_of_freedom[:, None] / 2
+    precision = tfp_distributions().Gamma(half, half).quantile(_LATTICE).reshape(-1, 3)
+    many = jax.tree.map(lambda a: jnp.repeat(a, len(_LATTICE), axis=0), mixture.replace(degrees_of_freedom=None))
+    return many.replace(weight=many.weight / len(_LATTICE), covariance_mm2=many.covariance_mm2 / precision[..., None])
+
+
 def summarise(mixture: Mixture) -> Summary:
     """Returns the estimates of least expected distance, and the regions about them that hold each of `LEVELS`."""
-    weight, means, covariance, directions, concentration = (jnp.moveaxis(a, 0, -1) for a in jax.tree.leaves(mixture))
+    arrays = jax.tree.leaves(_as_gaussians(mixture))
+    weight, means, covariance, directions, concentration = (jnp.moveaxis(array, 0, -1) for array in arrays)
     median = functools.partial(_geometric_median, weight)
     head_mm = median(means, jnp.trace(covariance), lambda point: point)
-    sigma_mm, (radius68_mm, radius95_mm) = _head_regions(weight, means - head_mm[:, None], covariance)
+    (sigma_mm, half_width95_mm), (radius68_mm, radius95_mm) = _head_regions(
+        weight, means - head_mm[:, None], covariance
+    )
     mean_length = jnp.where(concentration < 0.1, concentration / 3, 1 / jnp.tanh(concentration) - 1 / concentration)
     direction = median(directions * mean_length, 1 - mean_length**2, lambda v: v / jnp.sqrt((v**2).sum() + 1e-30))
     cone68_deg, cone95_deg = _cones_deg(weight, (directions * direction[:, None]).sum(axis=0), concentration)
-    return Summary(head_mm, sigma_mm, radius68_mm, radius95_mm, direction, cone68_deg, cone95_deg)
+    return Summary(head_mm, sigma_mm, half_width95_mm, radius68_mm, radius95_mm, direction, cone68_deg, cone95_deg)

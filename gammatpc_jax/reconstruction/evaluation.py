@@ -1,49 +1,89 @@
-"""Test events, and how well predictions match their truth."""
+"""How well predictions match their truth. Every score has a statistical error, from resampling the events."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from ml_collections import ConfigDict
 
-from gammatpc_jax.detector import Detector
-from gammatpc_jax.events import Heads, Tracks, Truth, Voxels
-from gammatpc_jax.response.readout import read_out
-from gammatpc_jax.transport.simulation import simulate_tracks
-from trackjax.errors import InputError
+from gammatpc_jax.events import Heads, Mixture, Truth, concatenate
+from gammatpc_jax.reconstruction.calibration import errors
+from trackjax import ragged
 
-_TEST_STREAM = 2  # Folded into the seed. Training folds in 1, so no test event is ever trained on.
+CURVE_LEVELS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 _MOST_GROUPS = 8
+_RESAMPLES = 100
+_COMPONENTS_PER_CALL = 2**16
+
+PerEvent = dict[str, np.ndarray]
 
 
-def split_tracks(config: ConfigDict, tracks: Tracks) -> tuple[Tracks, Tracks]:
-    """Returns a user's tracks as those to train on and those held out."""
-    if len(tracks) < 2 or not 0 < config.evaluation.held_out_fraction < 1:
-        raise InputError("holding tracks out needs at least 2, and an evaluation.held_out_fraction between 0 and 1")
-    order = np.random.default_rng(config.seed).permutation(len(tracks))
-    held = int(np.clip(round(config.evaluation.held_out_fraction * len(tracks)), 1, len(tracks) - 1))
-    return tracks.select(order[held:]), tracks.select(order[:held])
+@jax.jit
+def _at_origin(mixture: Mixture) -> tuple[jax.Array, jax.Array]:
+    below = (mixture.weight[..., None] * mixture.axis_marginals().cdf(0.0)).sum(axis=1)
+    return -mixture.to_tfp()[0].log_prob(np.zeros(3, np.float32)), abs(2 * below - 1)
 
 
-def make_test_voxels(config: ConfigDict, detector: Detector, held_out: Tracks | None = None) -> Voxels:
-    """Reads out fresh tracks at each energy of `config.evaluation`, or the given ones, at each of its drifts."""
-    transport_key, readout_key = jax.random.split(jax.random.fold_in(jax.random.key(config.seed), _TEST_STREAM))
-    settings, drifts = config.evaluation, len(config.evaluation.drifts_mm)
-    if settings.tracks < 1 or not drifts:
-        raise InputError("evaluation needs at least one track and one drift")
-    if held_out is None:
-        energy_keV = np.tile(np.repeat(settings.energies_keV, settings.tracks), drifts)
-        tracks = simulate_tracks(transport_key, energy_keV, step_mm=config.data.step_mm)
-    else:
-        tracks = held_out.select(np.tile(np.arange(len(held_out)), drifts))
-    return read_out(readout_key, tracks, np.repeat(settings.drifts_mm, len(tracks) // drifts), detector)
+def likelihoods(mixture: Mixture, head_mm: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each true head's negative log density per mm^3, and the central interval that just holds it `[.., 3]`."""
+    centred = mixture.replace(mean_mm=(mixture.mean_mm - head_mm[:, None]).astype(np.float32))
+    blocks = ragged.blocks(centred, max(_COMPONENTS_PER_CALL // mixture.weight.shape[1], 1))
+    nll, level = concatenate(jax.device_get([_at_origin(block) for block in blocks]))
+    return nll[: len(head_mm)], level[: len(head_mm)]
 
 
-def errors(heads: Heads, truth: Truth) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each event's distance from the true head in mm, and angle from the true direction in degrees."""
-    cosine = (heads.direction * truth.direction).sum(axis=1) / np.linalg.norm(truth.direction, axis=1)
-    return np.linalg.norm(heads.head_mm - truth.head_mm, axis=1), np.degrees(np.arccos(np.clip(cosine, -1, 1)))
+def _per_event(heads: Heads, truth: Truth) -> PerEvent:
+    off_mm, distance_mm, angle_deg = errors(heads, truth)
+    values = {
+        "ok": heads.status == "ok",
+        "distance_mm": distance_mm,
+        "angle_deg": angle_deg,
+        "energy_ratio": heads.energy_keV / truth.energy_keV,
+        "radius68_coverage": distance_mm <= heads.radius68_mm,
+        "radius95_coverage": distance_mm <= heads.radius95_mm,
+        "cone68_coverage": angle_deg <= heads.cone68_deg,
+        "cone95_coverage": angle_deg <= heads.cone95_deg,
+        "stretch": off_mm / heads.half_width95_mm,
+        "width_mm": 2 * heads.half_width95_mm.mean(axis=1),
+    }
+    if heads.mixture is not None:
+        values["head_nll"], values["level"] = likelihoods(heads.mixture, truth.head_mm)
+    return values
+
+
+def _scores(events: PerEvent) -> dict[str, Any]:
+    """Only `..._ok_mm` leaves any event out. Intervals are the 95% ones on x, y and z, taken together."""
+    distance_mm, ok = events["distance_mm"], events["ok"]
+    scores = {
+        "ok_fraction": ok.mean(),
+        "mean_head_error_mm": distance_mm.mean(),
+        "mean_head_error_ok_mm": distance_mm[ok].mean() if ok.any() else None,
+        "rms_head_error_mm": np.sqrt((distance_mm**2).mean()),
+        "median_head_error_mm": np.median(distance_mm),
+        "median_direction_error_deg": np.median(events["angle_deg"]),
+        "median_energy_ratio": np.median(events["energy_ratio"]),
+        "interval95_coverage": (events["stretch"] <= 1).mean(),
+        "mpiw_mm": events["width_mm"].mean(),
+        "mpiw_at_95_coverage_mm": events["width_mm"].mean() * np.quantile(events["stretch"], 0.95),
+    }
+    scores |= {name: values.mean() for name, values in events.items() if name.endswith(("_coverage", "_nll"))}
+    if "level" in events:
+        scores["calibration_curve"] = np.searchsorted(np.sort(events["level"].ravel()), CURVE_LEVELS) / (3 * len(ok))
+    return scores
+
+
+def with_errors(score: Callable[[PerEvent], dict[str, Any]], events: PerEvent) -> dict[str, Any]:
+    """Returns the scores as plain numbers or lists, and under "errors" their standard deviations over resamples."""
+    rng, count = np.random.default_rng(0), len(next(iter(events.values())))
+    resamples = (rng.integers(count, size=count) for _ in range(_RESAMPLES))
+    trials = [score({name: values.take(rows, axis=0) for name, values in events.items()}) for rows in resamples]
+    scores = {name: np.asarray(value).tolist() for name, value in score(events).items()}
+    spreads = {
+        name: None if value is None else np.std([t[name] for t in trials if t[name] is not None], axis=0).tolist()
+        for name, value in scores.items()
+    }
+    return {"events": count} | scores | {"errors": spreads}
 
 
 def _group_values(values: np.ndarray) -> np.ndarray:
@@ -56,33 +96,13 @@ def _group_values(values: np.ndarray) -> np.ndarray:
 
 
 def metrics(heads: Heads, truth: Truth) -> dict[str, Any]:
-    """Returns scores over all events and for each energy and drift. Only `..._ok_mm` leaves any event out."""
-    distance_mm, angle_deg = errors(heads, truth)
-    covered = {
-        "radius68_coverage": distance_mm <= heads.radius68_mm,
-        "radius95_coverage": distance_mm <= heads.radius95_mm,
-        "cone68_coverage": angle_deg <= heads.cone68_deg,
-        "cone95_coverage": angle_deg <= heads.cone95_deg,
-    }
-    ok = heads.status == "ok"
-
-    def scores(chosen: np.ndarray) -> dict[str, Any]:
-        count = int(chosen.sum())
-        return {
-            "events": count,
-            "ok_fraction": float(ok[chosen].mean()),
-            "mean_head_error_mm": float(distance_mm[chosen].mean()),
-            "mean_head_error_uncertainty_mm": float(distance_mm[chosen].std() / np.sqrt(count)),
-            "mean_head_error_ok_mm": float(distance_mm[chosen & ok].mean()) if (chosen & ok).any() else None,
-            "median_head_error_mm": float(np.median(distance_mm[chosen])),
-            "median_direction_error_deg": float(np.median(angle_deg[chosen])),
-            "median_energy_ratio": float(np.median(heads.energy_keV[chosen] / truth.energy_keV[chosen])),
-        } | {name: float(inside[chosen].mean()) for name, inside in covered.items()}
-
+    """Returns scores over all events, and for each true energy and drift."""
+    events = _per_event(heads, truth)
     energy_keV, drift_mm = _group_values(truth.energy_keV), _group_values(truth.drift_mm)
     groups = [
-        {"energy_keV": float(energy), "drift_mm": float(drift)} | scores(chosen)
+        {"energy_keV": float(energy), "drift_mm": float(drift)}
+        | with_errors(_scores, {name: values[chosen] for name, values in events.items()})
         for drift, energy in itertools.product(np.unique(drift_mm), np.unique(energy_keV))
         if (chosen := (energy_keV == energy) & (drift_mm == drift)).any()
     ]
-    return {"overall": scores(np.ones(len(heads), bool)), "groups": groups}
+    return {"calibration_levels": CURVE_LEVELS, "overall": with_errors(_scores, events), "groups": groups}

@@ -11,26 +11,28 @@ from ml_collections import ConfigDict
 
 from gammatpc_jax.detector import Detector
 from gammatpc_jax.events import Heads, Mixture, Voxels, concatenate
+from gammatpc_jax.reconstruction.calibration import Calibration, fit_calibration
 from gammatpc_jax.reconstruction.checks import check_voxels
-from gammatpc_jax.reconstruction.clusters import Clusters, find_clusters
+from gammatpc_jax.reconstruction.clusters import Clusters, blur_variance, find_clusters
 from gammatpc_jax.reconstruction.distributions import Summary, summarise
-from gammatpc_jax.reconstruction.networks import Network, Prediction, make_network
-from gammatpc_jax.reconstruction.views import Views, views_of
+from gammatpc_jax.reconstruction.networks import Predictor, make_predictor
+from gammatpc_jax.reconstruction.seams import NO_SIGNAL_CHANCE, Prediction, Views
 from gammatpc_jax.response import drift
 from trackjax import files, ragged
+from trackjax.errors import InputError
 
 SHIPPED_MODEL = Path(__file__).parents[1] / "data"
 
 _KIND, _VERSION, _FILE_NAME = "gammatpc model", 1, "model.h5"
-_EVENTS_PER_CALL, _EVENTS_PER_CHUNK = 256, 2**13
+_EVENTS_PER_CHUNK = 2**13
 _EMPTY_WIDTH_MM = 1000.0  # An event with no voxel could be anywhere in a telescope.
 _ENERGY_MARGIN = 1.15  # The measured energy of an event at the edge of the training range scatters about it.
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def predict_views(network: Network, params: Any, views: Views) -> tuple[Prediction, Summary]:
+def predict_views(predictor: Predictor, variables: Any, views: Views) -> tuple[Prediction, Summary]:
     """Returns each event's distribution and its summary, with lengths in voxels from the cluster's origin."""
-    prediction: Any = network.apply(params, views)
+    prediction = predictor(variables, views)
     return prediction, jax.vmap(summarise)(prediction.mixture)
 
 
@@ -39,8 +41,10 @@ class Model:
     """A network with the settings that made it. Get one from `load_model`."""
 
     config: ConfigDict
-    params: Any
-    energy_range_keV: tuple[float, float]  # Of its training tracks.
+    variables: Any  # Flax's.
+    energy_range_keV: tuple[float, float]  # Of its training events, like the next.
+    drift_range_mm: tuple[float, float]
+    calibration: Calibration | None = None
 
     @property
     def detector(self) -> Detector:
@@ -49,24 +53,37 @@ class Model:
 
     def save(self, folder: files.PathLike) -> None:
         """Writes `model.h5`, which holds all that `load_model` needs."""
-        metadata = {"config": self.config.to_dict(), "energy_range_keV": self.energy_range_keV}
-        files.write_arrays(Path(folder, _FILE_NAME), self.params, kind=_KIND, version=_VERSION, metadata=metadata)
+        ranges = {"energy_range_keV": self.energy_range_keV, "drift_range_mm": self.drift_range_mm}
+        arrays = self.variables | ({"calibration": self.calibration._asdict()} if self.calibration else {})
+        metadata = {"config": self.config.to_dict()} | ranges
+        files.write_arrays(Path(folder, _FILE_NAME), arrays, kind=_KIND, version=_VERSION, metadata=metadata)
 
-    def predict(self, voxels: Voxels) -> Heads:
-        """Returns one head for each event: that of its brightest track."""
+    def calibrated(self, voxels: Voxels, *, energy_bins: int = 1, drift_bins: int = 1) -> "Model":
+        """Returns this model with its regions calibrated afresh, on events that it was not trained on."""
+        if voxels.truth is None:
+            raise InputError("voxels to calibrate on need their truth")
+        heads = dataclasses.replace(self, calibration=None).predict(voxels, mixture=False)
+        calibration = fit_calibration(heads, voxels.truth, energy_bins=energy_bins, drift_bins=drift_bins)
+        return dataclasses.replace(self, calibration=calibration)
+
+    def predict(self, voxels: Voxels, *, mixture: bool = True) -> Heads:
+        """Returns one head for each event: that of its brightest track. Leaving out the mixture saves memory."""
         check_voxels(voxels, self.detector)
-        params = jax.device_put(self.params)
-        starts = range(0, len(voxels), _EVENTS_PER_CHUNK)
-        chunks = (voxels.select(np.arange(start, min(start + _EVENTS_PER_CHUNK, len(voxels)))) for start in starts)
-        return concatenate([self._predict_chunk(params, chunk) for chunk in chunks])
+        variables, parts = jax.device_put(self.variables), []
+        for start in range(0, len(voxels), _EVENTS_PER_CHUNK):
+            chunk = voxels.select(np.arange(start, min(start + _EVENTS_PER_CHUNK, len(voxels))))
+            heads = self._predict_chunk(variables, chunk)
+            parts.append(heads if mixture else dataclasses.replace(heads, mixture=None))
+        return self.calibration.apply(concatenate(parts)) if self.calibration else concatenate(parts)
 
-    def _predict_chunk(self, params: Any, voxels: Voxels) -> Heads:
-        detector, network = self.detector, make_network(self.config)
-        clusters = find_clusters(voxels, detector)
+    def _predict_chunk(self, variables: Any, voxels: Voxels) -> Heads:
+        detector, predictor = self.detector, make_predictor(self.config)
+        clusters, encoder = find_clusters(voxels, detector), predictor.network.encoder
         drift_mm, empty = clusters.origin_mm[:, 2], np.diff(clusters.offsets) == 0
-        views, row = views_of(clusters, drift_mm, detector, count=self.config.model.views)
-        blocks = [predict_views(network, params, block) for block in ragged.blocks(views, _EVENTS_PER_CALL)]
-        prediction, summary = jax.tree.map(lambda array: array.take(row, axis=0), concatenate(jax.device_get(blocks)))
+        views, row = encoder.look(voxels, clusters, blur_variance(drift_mm, detector), detector)
+        blocks = map(encoder.trim, ragged.blocks(views, predictor.events_per_call))
+        results = jax.device_get([predict_views(predictor, variables, block) for block in blocks])
+        prediction, summary = jax.tree.map(lambda array: array.take(row, axis=0), concatenate(results))
 
         # With no voxel at all, the network's wide component is stretched over the whole telescope.
         mixture, pitch_mm = prediction.mixture, detector.pitch_mm
@@ -81,10 +98,13 @@ class Model:
         charge_e = np.take(views.charge_e, row)
         nominal_keV = drift.nominal_energy_keV(detector, charge_e, drift_mm)
         energy_keV = np.where(empty, 0, nominal_keV * np.exp(prediction.log_energy_per_charge)).astype(np.float32)
+        variances = prediction.aleatoric_variance, prediction.epistemic_variance
+        aleatoric_mm, epistemic_mm = jax.tree.map(lambda variance: np.sqrt(variance) * scale_mm[:, None], variances)
         return Heads(
             event=voxels.event,
             head_mm=clusters.origin_mm + summary.head_mm * scale_mm[:, None],
             sigma_mm=summary.sigma_mm * scale_mm[:, None],
+            half_width95_mm=summary.half_width95_mm * scale_mm[:, None],
             radius68_mm=summary.radius68_mm * scale_mm,
             radius95_mm=summary.radius95_mm * scale_mm,
             direction=summary.direction,
@@ -93,15 +113,17 @@ class Model:
             energy_keV=energy_keV,
             status=self._status(clusters, prediction.lost, energy_keV, charge_e),
             mixture=_in_millimetres(mixture, clusters.origin_mm, scale_mm),
+            aleatoric_mm=aleatoric_mm,
+            epistemic_mm=epistemic_mm,
         )
 
     def _status(self, clusters: Clusters, lost: np.ndarray, energy_keV: np.ndarray, charge_e: np.ndarray) -> np.ndarray:
-        drifts_mm, (lowest_keV, highest_keV) = self.config.data.drift_knots_mm, self.energy_range_keV
+        drifts_mm, (lowest_keV, highest_keV) = self.drift_range_mm, self.energy_range_keV
         # The track's brightest voxel, which gives `drift_mm`, can be a track's length from its head.
         drift_mm, slack_mm = clusters.origin_mm[:, 2], 1 + energy_keV / 500
         reasons = {
             "empty": np.diff(clusters.offsets) == 0,
-            "no_signal": (lost > 0.05) | (charge_e < self.detector.threshold_e),
+            "no_signal": (lost > NO_SIGNAL_CHANCE) | (charge_e < self.detector.threshold_e),
             "several_tracks": clusters.has_rival,
             "drift_out_of_range": (drift_mm < drifts_mm[0] - slack_mm) | (drift_mm > drifts_mm[-1] + slack_mm),
             "energy_out_of_range": (energy_keV < lowest_keV / _ENERGY_MARGIN)
@@ -111,8 +133,7 @@ class Model:
 
 
 def _in_millimetres(mixture: Mixture, origin_mm: np.ndarray, scale_mm: np.ndarray) -> Mixture:
-    return dataclasses.replace(
-        mixture,
+    return mixture.replace(
         mean_mm=origin_mm[:, None] + mixture.mean_mm * scale_mm[:, None, None],
         covariance_mm2=mixture.covariance_mm2 * scale_mm[:, None, None, None] ** 2,
     )
@@ -126,5 +147,7 @@ def model_path(folder: files.PathLike | None = None) -> Path:
 
 def load_model(folder: files.PathLike | None = None) -> Model:
     """Returns the model that `gammatpc train` left in `folder`, or the one that ships with the package."""
-    params, metadata = files.read_arrays(model_path(folder), kind=_KIND, version=_VERSION, required=["params"])
-    return Model(ConfigDict(metadata["config"]), params, tuple(metadata["energy_range_keV"]))
+    arrays, metadata = files.read_arrays(model_path(folder), kind=_KIND, version=_VERSION, required=["params"])
+    calibration = Calibration(**arrays.pop("calibration")) if "calibration" in arrays else None
+    ranges = tuple(metadata["energy_range_keV"]), tuple(metadata["drift_range_mm"])
+    return Model(ConfigDict(metadata["config"]), arrays, *ranges, calibration)

@@ -1,7 +1,8 @@
-"""Trains the network with the shared loop, on a stream of events that never repeats."""
+"""Trains a model with the shared loop: on a stream of events that never repeats, or in epochs over given voxels."""
 
 import functools
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,52 +11,147 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from gammatpc_jax.detector import Detector
-from gammatpc_jax.events import Tracks, arrays_of
-from gammatpc_jax.reconstruction.examples import make_examples
+from gammatpc_jax.events import Tracks, Voxels, arrays_of
+from gammatpc_jax.reconstruction import examples
+from gammatpc_jax.reconstruction.checks import check_voxels
+from gammatpc_jax.reconstruction.clusters import MAX_EVENTS
 from gammatpc_jax.reconstruction.inference import Model
-from gammatpc_jax.reconstruction.networks import make_network
+from gammatpc_jax.reconstruction.networks import expected_head, make_predictor
+from gammatpc_jax.reconstruction.seams import Encoder, Labels, Views
 from trackjax import training, workdirs
 from trackjax.errors import InputError
 
-_TRAINING_STREAM = 1  # Folded into the seed; test events have another.
 _EVENTS_PER_BLOCK = 2**14
+_BATCHES_FOR_STATISTICS = 32
 
 
-def _check(config: ConfigDict) -> None:
+def _check(config: ConfigDict, own: Tracks | Voxels | None) -> None:
     Detector(**config.detector).check()
     for name in ("energy_knots_keV", "drift_knots_mm"):
         knots = np.asarray(config.data[name], float)
         if knots.ndim != 1 or not knots.size or not (knots > 0).all() or (np.diff(knots) < 0).any():
             raise InputError(f"data.{name} must be positive numbers in rising order")
-    if min(*config.model.values(), config.train.batch_size) < 1:
-        raise InputError("train.batch_size and every size under `model` must be at least 1")
+    if config.train.batch_size < 1:
+        raise InputError("train.batch_size must be at least 1")
+    if isinstance(own, Voxels):
+        if own.truth is None or len(own) > MAX_EVENTS:
+            raise InputError(f"voxels to train on need their truth, and may hold at most {MAX_EVENTS:,} events")
+        check_voxels(own, Detector(**config.detector))
 
 
-def train_model(config: ConfigDict, workdir: Path, own: Tracks | None = None) -> tuple[Model, training.History]:
-    """Trains on freshly simulated tracks, or on `own`, and saves the model in `workdir`. An unfinished run resumes."""
-    _check(config)
-    network, batch_size = make_network(config), config.train.batch_size
-    key = jax.random.fold_in(jax.random.key(config.seed), _TRAINING_STREAM)
-    steps_per_block = max(min(math.ceil(_EVENTS_PER_BLOCK / batch_size), config.train.steps), 1)
+class Batches:
+    """Each step's batch, from the step's number alone. A round is a block of fresh events, or an epoch of voxels."""
 
-    @functools.lru_cache(maxsize=1)
-    def block(index: int) -> tuple[Any, ...]:
-        return make_examples(jax.random.fold_in(key, index), config, steps_per_block * batch_size, own)
+    def __init__(self, config: ConfigDict, encoder: Encoder, own: Tracks | Voxels | None, *, members: int) -> None:
+        self._config, self._encoder, self._own, self._members = config, encoder, own, members
+        size = config.train.batch_size
+        if isinstance(own, Voxels):
+            self._fixed = examples.examples_of(own, Detector(**config.detector), encoder)
+            self._steps_per_round = math.ceil(len(self._fixed.rows) / size)
+        else:
+            self._steps_per_round = max(min(math.ceil(_EVENTS_PER_BLOCK / size), config.train.steps), 1)
+        self._round = functools.lru_cache(maxsize=1)(self._make_round)
 
-    def batch_at(step: int) -> Any:
-        *examples, rows = block(step // steps_per_block)
-        start = step % steps_per_block * batch_size
-        return jax.tree.map(lambda array: array.take(rows[start : start + batch_size], axis=0), examples)
+    def _make_round(self, number: int) -> examples.Examples:
+        """Returns examples whose `rows` are `[events, members]`, in the order to train on them."""
+        config, count = self._config, self._steps_per_round * self._config.train.batch_size
+        if isinstance(self._own, Voxels):
+            pool, pool_number = self._fixed, 0
+        else:
+            key = jax.random.fold_in(examples.stream_key(config, examples.TRAINING_STREAM), number)
+            pool, pool_number = examples.fresh_examples(key, config, self._encoder, count, self._own), number
+        rows = pool.rows[:, None]
+        if self._members > 1:  # Each member keeps one resample of a pool, through all its epochs.
+            rows = np.random.default_rng([config.seed, 0, pool_number]).choice(pool.rows, (len(rows), self._members))
+        if isinstance(self._own, Voxels):
+            rows = np.random.default_rng([config.seed, 1, number]).permutation(rows)
+        return pool._replace(rows=np.resize(rows, (count, self._members)))
 
-    def loss(params: Any, batch: Any, _: jax.Array) -> Any:
-        return network.apply(params, *batch, method=network.loss)
+    def __call__(self, step: int) -> tuple[Views, Labels]:
+        number, place = divmod(step, self._steps_per_round)
+        *pool, rows = self._round(number)
+        rows = rows.reshape(self._steps_per_round, -1, self._members)[place]
+        views, labels = jax.tree.map(lambda a: a.take(rows if self._members > 1 else rows[:, 0], axis=0), pool)
+        return self._encoder.trim(views), labels
 
-    views = batch_at(0)[0]  # Before the workdir is claimed, so that settings that cannot be simulated leave no trace.
-    inputs = None if own is None else {"tracks_sha256": workdirs.digest(arrays_of(own).values())}
+
+def _fit(
+    config: ConfigDict,
+    workdir: Path,
+    network: Any,
+    batches: Batches,
+    *,
+    arguments: Callable[[Views, Labels], tuple[Any, ...]],
+    inputs: dict[str, Any],
+    members: int,
+) -> tuple[dict[str, Any], training.History]:
+    """Returns the Flax variables that minimise `network.loss(*arguments(*batch))`."""
+
+    def run(params: Any, batch: Any, key: jax.Array) -> Any:
+        options = {"rngs": {"dropout": key}, "mutable": ["batch_stats"], "method": network.loss}
+        return network.apply(params, *arguments(*batch), **options)
+
+    # Before the workdir is claimed, so that settings that cannot be simulated leave no trace.
+    first = jax.tree.map(lambda array: array[:, 0] if members > 1 else array, batches(0))
     trained = training.train(
-        config, workdir, init=lambda key: network.init(key, views), loss=loss, batch_at=batch_at, inputs=inputs
+        config,
+        workdir,
+        init=lambda key: {"params": network.init(key, *arguments(*first), method=network.loss)["params"]},
+        loss=lambda *given: run(*given)[0],
+        batch_at=batches,
+        inputs=inputs,
+        members=members,
     )
-    energies_keV = config.data.energy_knots_keV if own is None else own.energy_keV
-    model = Model(config, trained.params, (float(np.min(energies_keV)), float(np.max(energies_keV))))
+
+    # Batch normalisation gets its statistics from the finished weights; a running mean would lag behind a short run.
+    def statistics(params: Any, batch: Any, key: jax.Array) -> Any:
+        return run(params, batch, key)[1]
+
+    measure = jax.jit(statistics if members == 1 else jax.vmap(statistics, in_axes=(0, 1, None)))
+    steps = range(min(_BATCHES_FOR_STATISTICS, config.train.steps))
+    measured = [measure(trained.params, batches(steps[0]), jax.random.key(0))]
+    if jax.tree.leaves(measured):
+        measured += [measure(trained.params, batches(step), jax.random.key(step)) for step in steps[1:]]
+    return trained.params | jax.tree.map(lambda *values: np.mean(values, axis=0), *measured), trained.history
+
+
+def _span(values: Any) -> tuple[float, float]:
+    return float(np.min(values)), float(np.max(values))
+
+
+def train_model(
+    config: ConfigDict, workdir: Path, own: Tracks | Voxels | None = None
+) -> tuple[Model, training.History]:
+    """Trains on freshly simulated tracks, or on `own`, and saves the model in `workdir`. An unfinished run resumes."""
+    _check(config, own)
+    predictor = make_predictor(config)
+    network, members = predictor.network, predictor.members
+    truth = own.truth if isinstance(own, Voxels) else None
+    given = [
+        values for record in (own, truth) if record for values in arrays_of(record).values() if values.dtype != "O"
+    ]
+    inputs = {} if own is None else {"tracks_sha256": workdirs.digest(given)}
+    batches = Batches(config, network.encoder, own, members=members)
+    variables, history = _fit(config, workdir, network, batches, arguments=lambda *b: b, inputs=inputs, members=members)
+
+    if config.model.direction_steps > 0:
+        second = config.copy_and_resolve_references()
+        second.train.steps, located = config.model.direction_steps, dict(variables)
+        variables["direction"], _ = _fit(
+            second,
+            workdir / "direction",
+            predictor.direction_network,
+            Batches(second, network.encoder, own, members=1),
+            arguments=lambda views, labels: (views, expected_head(predictor.locate(located, views)), labels),
+            inputs=inputs,
+            members=1,
+        )
+
+    energies_keV = (
+        truth.energy_keV if truth else own.energy_keV if isinstance(own, Tracks) else config.data.energy_knots_keV
+    )
+    model = Model(
+        config, variables, _span(energies_keV), _span(truth.drift_mm if truth else config.data.drift_knots_mm)
+    )
     model.save(workdir)
-    return model, trained.history
+    return model, history

@@ -1,4 +1,4 @@
-"""What the network sees of a track: a few views, each centred on one of its extremities.
+"""The sparse encoder, and what it sees of a track: a few views, each centred on one of its extremities.
 
 Each view is turned by the one of the cube's 48 symmetries that points the rest of the track along +x, then +y. The
 network then has a single orientation to learn, and its answer turns and mirrors with the event.
@@ -6,16 +6,18 @@ network then has a single orientation to learn, and its answer turns and mirrors
 
 import functools
 import itertools
-from typing import NamedTuple
+import operator
+from typing import ClassVar, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gammatpc_jax.detector import Detector
-from gammatpc_jax.events import concatenate
+from gammatpc_jax.events import Voxels, concatenate
 from gammatpc_jax.reconstruction.clusters import Clusters
-from gammatpc_jax.response import drift
+from gammatpc_jax.reconstruction.seams import Views, drop, turn
 from trackjax import ragged
 
 PATCH_SHAPE = (9, 7, 7)  # From three voxels behind the anchor, on every axis.
@@ -24,15 +26,11 @@ _PAIRS = np.array(list(itertools.combinations_with_replacement(range(3), 2))).T
 _TRIPLES = np.array(list(itertools.combinations_with_replacement(range(3), 3))).T
 
 
-class Views(NamedTuple):
-    """One event's views. Lengths are in voxels, from the cluster's origin."""
+class Patches(NamedTuple):
+    """The content of one event's views."""
 
     patch: jax.Array  # `[views, 441]`, the root of each nearby voxel's share of their charge.
     summary: jax.Array  # `[views, features]`, the whole track's moments in the view's frame, and the diffusion.
-    anchor: jax.Array  # `[views, 3]`
-    rotation: jax.Array  # `[views, 3, 3]`, from the detector's axes to the view's.
-    centroid: jax.Array  # `[3]`
-    charge_e: jax.Array  # `[]`
 
 
 def _squared_distances(cells: jax.Array, point: jax.Array) -> jax.Array:
@@ -65,11 +63,6 @@ def _rotation(inward: jax.Array) -> jax.Array:
     size, axes = jnp.abs(inward), jnp.arange(3)
     rank = ((size > size[:, None]) | ((size == size[:, None]) & (axes < axes[:, None]))).sum(axis=1)
     return (rank == axes[:, None]) * jnp.where(inward < 0, -1.0, 1.0)
-
-
-def turn(rotation: jax.Array, vectors: jax.Array) -> jax.Array:
-    """Applies `[..., 3, 3]` to `[..., 3]` in full float32, which a matrix unit would not keep."""
-    return (rotation * vectors[..., None, :]).sum(axis=-1)
 
 
 def _patch(cells: jax.Array, charge: jax.Array, centre: jax.Array, rotation: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -125,7 +118,7 @@ def make_views(points: jax.Array, blur_variance: jax.Array, *, count: int) -> Vi
         return patch, jnp.concatenate(summary), rotation
 
     patch, summary, rotation = jax.vmap(view)(anchors, centres, inwards, crowding)
-    return Views(patch, summary, anchors, rotation, centroid, total)
+    return Views(Patches(patch, summary), anchors, rotation, centroid, total, blur_variance)
 
 
 @functools.partial(jax.jit, static_argnames="count")
@@ -133,13 +126,43 @@ def _batch_views(points: jax.Array, blur_variance: jax.Array, count: int) -> Vie
     return jax.vmap(functools.partial(make_views, count=count))(points, blur_variance)
 
 
-def views_of(clusters: Clusters, drift_mm: np.ndarray, detector: Detector, *, count: int) -> tuple[Views, np.ndarray]:
-    """Returns every cluster's views, grouped by size, and the row in which each event's stand."""
-    variance_mm2 = np.maximum(drift_mm, 0)[:, None] * np.array(drift.variance_mm2_per_mm(detector))
-    blur_variance = (variance_mm2 / detector.pitch_mm**2 + 1 / 12).astype(np.float32)
-    parts, events = [], []
-    for batch in ragged.batches(clusters.offsets, rows_per_batch=2**14, smallest=32, most_items=256):
-        views = _batch_views(batch.per_row(clusters.points), batch.per_item(blur_variance), count)
-        parts.append(Views(*(np.asarray(array)[: len(batch.items)] for array in views)))  # type: ignore[arg-type]
-        events.append(batch.items)
-    return concatenate(parts), np.argsort(np.concatenate(events))
+class ViewEncoder(nn.Module):
+    """One gated residual MLP for all views; in each block they compare notes through their mean."""
+
+    width: int
+    blocks: int
+    views: int
+    dropout: float = 0.0  # In each block.
+    dense_dropout: float = 0.0  # Of the features.
+    events_per_call: ClassVar[int] = 256
+
+    @nn.nowrap
+    def look(
+        self, voxels: Voxels, clusters: Clusters, blur_variance: np.ndarray, detector: Detector
+    ) -> tuple[Views, np.ndarray]:
+        parts, events = [], []
+        for batch in ragged.batches(clusters.offsets, rows_per_batch=2**14, smallest=32, most_items=256):
+            views = _batch_views(batch.per_row(clusters.points), batch.per_item(blur_variance), self.views)
+            parts.append(jax.tree.map(operator.itemgetter(slice(len(batch.items))), jax.device_get(views)))
+            events.append(batch.items)
+        return concatenate(parts), np.argsort(np.concatenate(events))
+
+    @nn.nowrap
+    def trim(self, views: Views) -> Views:
+        return views
+
+    @nn.compact
+    def __call__(self, views: Views) -> jax.Array:
+        events, count, _ = views.anchor.shape
+        patch, summary = (array.reshape(events * count, -1) for array in views.content)
+        x = nn.Dense(self.width)(patch) + nn.Dense(self.width, use_bias=False)(summary)
+        # Sums that are linear in the charge, such as local moments, weighted by where the track lies in the patch.
+        x += nn.Dense(self.width, use_bias=False)(patch**2 / 3) * nn.Dense(self.width)(summary)
+        for _ in range(self.blocks):
+            normed = nn.RMSNorm(use_scale=False)(x)
+            shared = nn.Dense(self.width)(normed.reshape(events, count, -1).mean(axis=1))
+            gate = nn.Dense(self.width, use_bias=False)(normed) + jnp.repeat(shared, count, axis=0)
+            hidden = nn.silu(gate) * nn.Dense(self.width)(normed)
+            hidden = drop(self, hidden.reshape(events, -1), self.dropout).reshape(x.shape)
+            x += nn.Dense(self.width, use_bias=False, kernel_init=nn.initializers.zeros)(hidden)
+        return drop(self, nn.RMSNorm(use_scale=False)(x).reshape(events, count, -1), self.dense_dropout)

@@ -36,7 +36,7 @@ def test_from_tracks_to_heads_scores_and_a_picture():
     heads, truth = (list(csv.DictReader(Path(name).read_text().splitlines())) for name in ("heads.csv", "truth.csv"))
     assert ",".join(heads[0]) == (
         "event,head_x_mm,head_y_mm,head_z_mm,sigma_x_mm,sigma_y_mm,sigma_z_mm,radius68_mm,radius95_mm,"
-        "dir_x,dir_y,dir_z,cone68_deg,cone95_deg,energy_keV,status"
+        "dir_x,dir_y,dir_z,cone68_deg,cone95_deg,energy_keV,status,half_width95_x_mm,half_width95_y_mm,half_width95_z_mm"
     )
     found_mm, true_mm = (np.array([[float(row[f"head_{a}_mm"]) for a in "xyz"] for row in t]) for t in (heads, truth))
     error_mm = np.linalg.norm(found_mm - true_mm, axis=1)
@@ -54,7 +54,7 @@ def test_run_learns_and_reports_and_its_model_knows_its_detector(capsys):
     losses = [float(row["loss"]) for row in csv.DictReader(Path("run/history.csv").read_text().splitlines())]
     assert losses[-1] < losses[0] - 0.5
     assert len(json.loads(Path("run/metrics.json").read_text())["groups"]) == 4
-    assert Path("run/report.html").read_text().count("<img") == 6
+    assert Path("run/report.html").read_text().count("<img") == 7
     assert load_model("run").detector.noise_e == 20
     gammatpc("simulate --energy_keV=300 --tracks=3 --out=tracks.h5")
     gammatpc("readout tracks.h5 --out=voxels.h5")
@@ -102,3 +102,22 @@ def test_help_imports_no_jax():
     script = "import sys; from gammatpc_jax.cli import main; main(['predict', '--help']); print('jax' in sys.modules)"
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "--out" in output and output.endswith("False\n")
+
+
+def test_calibrate_writes_a_copy_whose_regions_allow_for_an_error_that_it_never_saw(capsys):
+    gammatpc("simulate --energy_keV=500 --tracks=400 --out=tracks.h5")
+    gammatpc("readout tracks.h5 --out=voxels.csv")
+    gammatpc("readout tracks.h5 --out=other.csv --truth=truth.csv --seed=1")  # Moves each head by up to a voxel.
+    one_bin = "--config.calibration.energy_bins=1 --config.calibration.drift_bins=1"
+    assert gammatpc(f"calibrate voxels.csv --truth=truth.csv --out=copy {one_bin}") == 0
+    for model, out in (("", "before.json"), ("--model=copy", "after.json")):
+        assert gammatpc(f"evaluate voxels.csv --truth=truth.csv --out={out} {model}") == 0
+    before, after = (json.loads(Path(f"{name}.json").read_text())["overall"] for name in ("before", "after"))
+    assert before["radius95_coverage"] < 0.93
+    assert after["radius95_coverage"] == pytest.approx(381 / 400, abs=0.003)
+
+    assert gammatpc("calibrate voxels.csv --truth=truth.csv --out=copy") == 1
+    assert "already holds another model" in capsys.readouterr().err
+    assert gammatpc("calibrate voxels.csv --truth=truth.csv --out=few --config.calibration.energy_bins=30") == 1
+    assert "cannot bound" in capsys.readouterr().err
+    assert not Path("few").exists()

@@ -22,8 +22,9 @@ from gammatpc_jax.config import get_config
 from gammatpc_jax.events import arrays_of
 from gammatpc_jax.reconstruction import evaluation
 from gammatpc_jax.reconstruction.clusters import find_clusters
-from gammatpc_jax.reconstruction.examples import make_examples, reoriented
-from gammatpc_jax.reconstruction.networks import make_network
+from gammatpc_jax.reconstruction.examples import fresh_examples, reoriented
+from gammatpc_jax.reconstruction.held_out import split_tracks
+from gammatpc_jax.reconstruction.networks import make_predictor
 from gammatpc_jax.reconstruction.views import make_views
 from trackjax import ragged
 from trackjax.errors import InputError
@@ -74,10 +75,10 @@ def test_padding_changes_no_view(voxels):
 def test_the_training_loss_is_the_predicted_mixtures_likelihood_in_tfp(model):
     config = get_config()
     config.data.energy_knots_keV, config.data.drift_knots_mm = (300.0, 1000.0), (50.0, 50.0)
-    views, labels, _ = make_examples(jax.random.key(0), config, 16, None)
-    network = make_network(model.config)
-    _, parts = jax.jit(lambda params: network.apply(params, views, labels, method=network.loss))(model.params)
-    heads, directions = jax.jit(network.apply)(model.params, views).mixture.to_tfp()
+    network = make_predictor(model.config).network
+    views, labels, _ = fresh_examples(jax.random.key(0), config, network.encoder, 16, None)
+    _, parts = jax.jit(lambda params: network.apply(params, views, labels, method=network.loss))(model.variables)
+    heads, directions = jax.jit(network.apply)(model.variables, views).mixture.to_tfp()
     np.testing.assert_allclose(parts["head_nll"], -jax.jit(lambda: heads.log_prob(labels.head))(), atol=2e-3)
     assert directions.batch_shape == (16,) and directions.event_shape == (3,)
 
@@ -145,6 +146,7 @@ def test_a_track_that_looks_the_same_from_both_ends_gets_both(model):
 
 def test_hopeless_events_get_a_status_and_a_wide_finite_estimate_and_spoil_no_other(model):
     tracks = simulate_tracks(jax.random.key(0), [1000, 25, 25, 1000, 1000, 1000])
+    tracks = dataclasses.replace(tracks, edep_keV=tracks.edep_keV * ~tracks.from_photon)
     voxels = read_out(jax.random.key(0), tracks, [50, 200, 50, 50, 400, 50])
     owner = ragged.owners(voxels.offsets)
     xyz_mm = voxels.xyz_mm.copy()
@@ -185,9 +187,10 @@ def test_another_detectors_voxels_are_refused(model, changes, named, message):
 
 
 def test_a_users_tracks_are_split_without_overlap_and_turned_rigidly():
-    tracks = simulate_tracks(jax.random.key(0), np.linspace(100, 900, 50))
-    train, held_out = evaluation.split_tracks(get_config(), tracks)
-    assert len(held_out) == 5 and sorted([*train.energy_keV, *held_out.energy_keV]) == list(tracks.energy_keV)
+    tracks = simulate_tracks(jax.random.key(0), np.linspace(100, 900, 2000))
+    parts = split_tracks(get_config(), tracks)
+    assert list(map(len, parts)) == [1600, 200, 200]
+    np.testing.assert_array_equal(np.sort(np.concatenate([part.energy_keV for part in parts])), tracks.energy_keV)
     turned = reoriented(np.random.default_rng(0), tracks)
 
     def depths_mm(t):
