@@ -1,0 +1,1 @@
+"""Settings of the shipped models and the studies."""
