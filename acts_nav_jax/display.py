@@ -9,7 +9,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
-from acts_nav_jax.geometry.extents import world_of
+from acts_nav_jax.geometry.extents import extents_of, world_of
 from acts_nav_jax.geometry.outlines import outlines_of
 from acts_nav_jax.geometry.surfaces import Geometry
 from acts_nav_jax.navigators import evaluation
@@ -57,6 +57,9 @@ def _draw_detector(geometry: Geometry) -> tuple[Figure, list[Axes], int]:
             lines = np.unique(lines.round(1), axis=0)  # Rings of like modules coincide.
             axes.add_collection(LineCollection(list(lines), colors="0.75", linewidths=0.5, zorder=0, rasterized=True))
             axes.autoscale_view()
+    low_mm, high_mm, *_ = extents_of(outlines_of(geometry.modules()), axis)
+    pierced = low_mm[:, 0] == 0  # The border of a module around the axis does not show that it reaches r = 0.
+    side.vlines((low_mm + high_mm)[pierced, 1] / 2, 0, high_mm[pierced, 0], colors="0.75", linewidths=0.5, zorder=0)
     x, y, z = np.roll(list("xyz"), 2 - axis)
     side.set(xlabel=f"{z} (mm)", ylabel="r (mm)")
     end.set(xlabel=f"{x} (mm)", ylabel=f"{y} (mm)", aspect="equal")

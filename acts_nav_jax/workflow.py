@@ -159,7 +159,7 @@ def evaluate(navigator: Navigator, stored: StoredTracks) -> dict[str, Any]:
         _follow(navigator, timed, stored.settings, method=method, passive=False)
         rate = round(len(timed.qop) / max(time.process_time() - before_s, 1e-6))
         methods[method] = evaluation.crossing_metrics(truth, found) | {"tracks_per_cpu_s": rate}
-    return by_network | {"tracks": len(start.qop), "weighted_graph": by_graph, "navigation": methods}
+    return {"version": 1} | by_network | {"tracks": len(start.qop), "weighted_graph": by_graph, "navigation": methods}
 
 
 def run(config: ConfigDict, workdir: Path, geometry: Path | None) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def get_config(variant: str = "") -> ConfigDict:
     model.direction_steps = 0  # Above 0, the paper's direction network is trained afterwards, for this many steps.
 
     config.train = train = training_defaults()
-    train.steps = 2500
+    train.steps = 4000
     train.batch_size = 256
     train.optimizer = "muon"
     train.learning_rate = 4e-3

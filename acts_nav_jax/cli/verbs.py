@@ -14,6 +14,7 @@ command = Command(
 
 Workdir = Annotated[Path, "the folder for the model, its checkpoints and its history"]
 Model = Annotated[Path | None, "the folder of a trained model; the shipped one by default"]
+ModelAlias = Annotated[Path | None, "the same as --model"]
 GeometryFile = Annotated[Path | None, "ACTS' detectors.csv or JSON, or our table; the generic detector by default"]
 
 
@@ -102,6 +103,7 @@ def evaluate(
     *,
     out: Annotated[Path | None, "writes every score as JSON"] = None,
     model: Model = None,
+    workdir: ModelAlias = None,
     geometry: GeometryFile = None,
     config: Any,
 ) -> None:
@@ -111,9 +113,9 @@ def evaluate(
     from acts_nav_jax.io.tracks import read_tracks
     from trackjax import files
 
-    _protect(tracks, geometry, model_file(model), out=out)
+    _protect(tracks, geometry, model_file(model or workdir), out=out)
     stored = read_tracks(tracks)
-    metrics = workflow.evaluate(workflow.open_navigator(config, model=model, geometry=geometry), stored)
+    metrics = workflow.evaluate(workflow.open_navigator(config, model=model or workdir, geometry=geometry), stored)
     if out:
         files.write_json(out, metrics)
     _print_scores(metrics)
@@ -125,6 +127,7 @@ def navigate(
     *,
     out: Annotated[Path, "hits as .csv, or tracks as .h5"],
     model: Model = None,
+    workdir: ModelAlias = None,
     geometry: GeometryFile = None,
     config: Any,
 ) -> None:
@@ -136,9 +139,11 @@ def navigate(
     from acts_nav_jax.io.models import model_file
     from acts_nav_jax.io.tracks import read_particles, write_tracks
 
-    _protect(particles, geometry, model_file(model), out=out)
+    _protect(particles, geometry, model_file(model or workdir), out=out)
     start = read_particles(particles)
-    stored = workflow.navigate(config, workflow.open_navigator(config, model=model, geometry=geometry), start)
+    stored = workflow.navigate(
+        config, workflow.open_navigator(config, model=model or workdir, geometry=geometry), start
+    )
     write_tracks(out, stored)
     print(f"wrote {len(stored.tracks.hits.qop):,} crossings of {len(start.qop):,} tracks to {out}")
 
@@ -150,6 +155,7 @@ def show(
     out: Annotated[Path, "the picture: .png, .svg or .pdf"],
     tracks: Annotated[int, "how many to draw"] = 30,
     model: Model = None,
+    workdir: ModelAlias = None,
     geometry: GeometryFile = None,
     config: Any,
 ) -> None:
@@ -160,7 +166,7 @@ def show(
     if tracks < 0:
         raise InputError("--tracks cannot be negative")
     _protect(source, geometry, out=out)
-    navigator = workflow.open_navigator(config, model=model, geometry=geometry)
+    navigator = workflow.open_navigator(config, model=model or workdir, geometry=geometry)
     shown = None if source is None else workflow.tracks_in(config, navigator, source)
     report.write_figure(out, display.tracks_figure(navigator.geometry, shown, count=tracks))
     print(f"wrote {out}")
