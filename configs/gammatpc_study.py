@@ -6,7 +6,8 @@
     cpu    the same data with few epochs, in about two CPU-hours; docs/electron-study.md has its results
     smoke  a few steps of each figure's models, for tests
 
-To compare a method or a network of your own, add an entry to `config.runs`.
+To compare a method or a network of your own, add an entry to `config.runs`. A run's own `model` and
+`train` settings replace the config's: change them as in --config.runs.cnn_mixture.train.learning_rate=1e-3.
 """
 
 from typing import Any
@@ -33,7 +34,7 @@ _NETWORKS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 _EPOCHS = {"paper": {"cnn": 200, "sparse": 4}, "cpu": {"cnn": 4, "sparse": 4}, "smoke": {"cnn": 1, "sparse": 1}}
 
 
-def _run(study: ConfigDict, network: str, method: str, variant: str) -> ConfigDict:
+def _run(network: str, method: str, variant: str) -> ConfigDict:
     model, train = _NETWORKS[network]
     run = ConfigDict()
     run.network, run.method = network, method  # Its place in the tables.
@@ -41,8 +42,6 @@ def _run(study: ConfigDict, network: str, method: str, variant: str) -> ConfigDi
     run.epochs = float(_EPOCHS[variant][network])
     run.direction_epochs = min(run.epochs, 20.0) if method == "deterministic" else 0.0
     run.test_fraction = 0.1 if method == "deterministic" else 0.075
-    in_figures = network == study.network_in_figures and method in ("deterministic", "tuned_evidential")
-    run.drifts_mm = study.drifts_mm if in_figures else (study.table_drift_mm,)
     return run
 
 
@@ -62,7 +61,7 @@ def get_config(variant: str = "cpu") -> ConfigDict:
         study.electrons, study.calibration_electrons, study.drifts_mm = 800, 100, (50.0, 200.0)
         study.network_in_figures, networks, methods = "sparse", ["sparse"], ["deterministic", "tuned_evidential"]
         config.model.width, config.model.blocks = 32, 1
-    config.runs = ConfigDict({f"{n}_{m}": _run(study, n, m, variant) for n in networks for m in methods})
+    config.runs = ConfigDict({f"{n}_{m}": _run(n, m, variant) for n in networks for m in methods})
     if variant == "cpu":
         config.train.members_at_once = 1
     if variant == "paper":

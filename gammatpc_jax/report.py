@@ -88,9 +88,7 @@ def evaluate_model(
     if page_path:
         sections = _sections(model, voxels, heads, metrics)
         if history:
-            sections.append(
-                report.Section("Training", "Every step saw new events.", figures=[report.history_figure(history)])
-            )
+            sections.append(report.Section("Training", figures=[report.history_figure(history)]))
         sections.append(report.Section("The model's settings", code=model.config.to_json(indent=2)))
         report.write_report(page_path, "Electron track reconstruction", sections)
     if metrics_path:

@@ -135,8 +135,13 @@ class Command:
                 config_flags.DEFINE_config_file("config", str(self._default_config), flag_values=values, sys_argv=words)
             given = values(words)[1:]
             arguments = {"config": values.config.copy_and_resolve_references()} if verb.takes_config else {}
-        except (flags.Error, KeyError, AttributeError) as error:
-            raise InputError(f"{error}; see --help") from error
+        except (KeyError, AttributeError) as error:
+            raise InputError(f"there is no such setting: {error.args[0]}; see {self._default_config}") from error
+        except (flags.Error, SyntaxError) as error:
+            first, *rest = str(error).strip().splitlines()  # An error in a config file comes with its traceback.
+            raise InputError(f"{' '.join([first, *rest[-1:]])}; see --help") from error
+        if verb.takes_config and not 0 <= arguments["config"].get("seed", 0) < 2**32:
+            raise InputError("config.seed must be from 0 to 2^32 - 1")
         if len(given) > len(positionals):
             raise InputError(f"unexpected argument {given[len(positionals)]!r}; see --help")
         supplied: dict[str, Any] = {parameter.name: word for parameter, word in zip(positionals, given, strict=False)}

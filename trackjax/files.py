@@ -82,7 +82,9 @@ def write_arrays(
             group.create_dataset(name, data=array, **filters)
 
     with atomic_output(path) as scratch, h5py.File(scratch, "w") as file:
-        file.attrs.update(format=kind, version=version, metadata=json.dumps(metadata or {}))
+        file.attrs.update(
+            format=kind, version=version, metadata=json.dumps(metadata or {}, default=lambda v: v.tolist())
+        )
         store(file, arrays)
 
 
@@ -103,12 +105,13 @@ def read_arrays(
         raise InputError(f"{path}: no such file")
     try:
         with h5py.File(path, "r") as file:
-            if (found := file.attrs.get("format", kind)) != kind:
+            marks = dict(file.attrs) if {"format", "version", "metadata"} <= set(file.attrs) else {}
+            if (found := marks.get("format", kind)) != kind:
                 raise InputError(f"{path} holds {found}, not {kind}")
-            if (stored := file.attrs.get("version", version)) > version:
+            if (stored := marks.get("version", version)) > version:
                 raise InputError(f"{path} is {kind} version {stored}, and this trackjax reads up to {version}: upgrade")
             if missing := [name for name in required if name not in file]:
                 raise InputError(f"{path} is not a file of {kind}: it lacks {', '.join(missing)}")
-            return load(file), json.loads(file.attrs.get("metadata", "{}"))
+            return load(file), json.loads(marks.get("metadata", "{}"))
     except OSError as error:
         raise InputError(f"{path} cannot be read as HDF5: {error}") from error

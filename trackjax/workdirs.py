@@ -16,6 +16,8 @@ from trackjax import files
 from trackjax.errors import InputError
 
 RUN_VERSION = 1
+_OUTPUTS = ("model.h5", "checkpoints", "history.csv", "metrics.json", "report.html")
+_AFTER_TRAINING = ("calibration.", "evaluation.")  # These settings may change from one start to the next.
 
 
 def digest(arrays: Iterable[np.ndarray]) -> str:
@@ -54,6 +56,8 @@ def claim(workdir: Path, config: ConfigDict, inputs: dict[str, Any] | None = Non
 
 def _record_or_compare(path: Path, config: dict[str, Any], inputs: dict[str, Any]) -> None:
     if not path.exists():
+        if taken := [name for name in _OUTPUTS if path.with_name(name).exists()]:
+            raise InputError(f"{path.parent} has a {taken[0]} that is not from a run there; use another workdir")
         versions = {name: importlib.metadata.version(name) for name in ("trackjax", "jax", "flax", "optax")}
         files.write_json(path, {"version": RUN_VERSION, "config": config, "inputs": inputs, "versions": versions})
         return
@@ -66,7 +70,7 @@ def _record_or_compare(path: Path, config: dict[str, Any], inputs: dict[str, Any
     changed = [
         f"{name} ({before.get(name)!r} then, {now.get(name)!r} now)"
         for name in sorted(before | now)
-        if before.get(name) != now.get(name)
+        if before.get(name) != now.get(name) and not name.startswith(_AFTER_TRAINING)
     ]
     if changed:
         raise InputError(f"{path.parent} holds a run with other settings: {', '.join(changed)}; use another workdir")

@@ -27,7 +27,7 @@ def main(_: list[str]) -> None:
     logging.set_verbosity(logging.WARNING)
     enable_compilation_cache()
     study = Study(_CONFIG.value, Path(_WORKDIR.value))
-    if unknown := set(_ONLY.value or ()) - set(study.config.runs):
+    if unknown := set(_ONLY.value or study.in_figures) - set(study.config.runs):
         raise app.UsageError(f"there is no run {min(unknown)}; choose from {', '.join(study.config.runs)}")
     try:
         results = {name: study.results(name) for name in _ONLY.value or study.config.runs}

@@ -34,7 +34,7 @@ def _cropped(voxels: Voxels, reach_mm: float) -> Voxels:
 
 
 def whole_images(key: jax.Array, energy_keV: np.ndarray, drift_mm: float, detector: Detector) -> Voxels:
-    """Returns events as the paper has them: one track, in an image that has noise throughout.
+    """Returns events as the paper has them: one track, in an image with noise all over it, or for a few most of it.
 
     A key gives the same tracks at every drift. Noise is drawn over a wide window, and then cut down to a cube that
     reaches well past any image, so that neither edge says where the head is.

@@ -68,7 +68,8 @@ def errors_against_drift(groups: list[dict[str, Any]]) -> Figure:
             points = [(g["drift_mm"], g[name], g["errors"][name]) for g in groups if g["energy_keV"] == energy_keV]
             x, y, error = np.array(points).T
             axes.errorbar(x, y, error, fmt="o-", markersize=4, label=f"{energy_keV:g} keV")
-        axes.set(xlabel="drift, mm", title=f"{kind} head error, mm", yscale="log")
+        axes.set(xlabel="drift, mm", title=f"{kind} head error, mm")
+    panels[0].set_ylim(bottom=0)
     return _finished(figure, panels[0])
 
 
@@ -134,9 +135,10 @@ def rms_against_drift(by_drift: dict[float, Events]) -> Figure:
     figure = new_figure(8.0, 3.6)
     axes = figure.subplots()
     for energy_keV in np.unique(next(iter(by_drift.values())).energy_keV):
-        rms_mm, error_mm = np.transpose([rms_with_systematic_mm(events.at(energy_keV)) for events in by_drift.values()])
-        axes.errorbar(list(by_drift), rms_mm, error_mm, fmt="o-", markersize=3, capsize=3, label=f"{energy_keV:g} keV")
-    axes.set(xlabel="drift, mm", ylabel="RMS head error, mm", yscale="log")
+        own = {drift: events.at(energy_keV) for drift, events in by_drift.items() if energy_keV in events.energy_keV}
+        rms_mm, error_mm = np.transpose(list(map(rms_with_systematic_mm, own.values())))
+        axes.errorbar(list(own), rms_mm, error_mm, fmt="o-", markersize=3, capsize=3, label=f"{energy_keV:g} keV")
+    axes.set(xlabel="drift, mm", ylabel="RMS head error, mm", ylim=(0, None))
     return _finished(figure, axes)
 
 

@@ -9,18 +9,27 @@ from matplotlib.figure import Figure
 from experiments.gammatpc_study import figures, tables
 from experiments.gammatpc_study.runs import Result, Study
 from experiments.gammatpc_study.tables import truth_of
-from gammatpc_jax import metrics, plots
+from gammatpc_jax import Heads, Truth, metrics, plots
 from gammatpc_jax.reconstruction.evaluation import CURVE_LEVELS
 from trackjax import files
 from trackjax.report import Section, as_text, write_report
 
 
+def _seen(result: Result) -> tuple[Heads, Truth]:
+    """Leaves out events flagged as lost, whose error is the size of the noise window, and energies that mostly are."""
+    seen, energy_keV = ~np.isin(result.test.status, ["no_signal", "empty"]), truth_of(result.sample.test).energy_keV
+    for energy in np.unique(energy_keV):
+        seen[energy_keV == energy] &= seen[energy_keV == energy].mean() > 0.5
+    rows = np.flatnonzero(seen)
+    return result.test.select(rows), truth_of(result.sample.test.select(rows))
+
+
 def _events(result: Result) -> figures.Events:
-    return figures.events_of(result.test, truth_of(result.sample.test))
+    return figures.events_of(*_seen(result))
 
 
 def _display(result: Result, *, worst: bool, pitch_mm: float) -> Figure:
-    events = _events(result)
+    events = figures.events_of(result.test, truth_of(result.sample.test))
     energetic = np.flatnonzero(events.energy_keV == events.energy_keV.max())
     ranked = energetic[np.argsort(events.distance_mm[energetic])]
     return plots.event_display(result.sample.test, result.test, ranked[-1 if worst else 0], pitch_mm=pitch_mm)
@@ -42,8 +51,8 @@ def _deterministic(study: Study, by_drift: dict[float, Result], groups: list[dic
         ),
         Section(
             "Figure 6: error against drift",
-            "Each drift has its own network. The paper has just over 0.6 mm at 1 MeV and 50 mm. Events lost in the "
-            "noise are included.",
+            "Each drift has its own network. The paper has just over 0.6 mm at 1 MeV and 50 mm. All figures "
+            "leave out events flagged as lost in the noise, and any point at which most are.",
             figures=[figures.errors_against_drift(groups)],
         ),
         Section(
@@ -123,8 +132,8 @@ def write_study(study: Study, results: dict[str, dict[float, Result]], geant4: P
     """Writes `metrics.json` and `report.html`, and prints the tables."""
     config, settings = study.config, study.config.study
     at_drift = {name: by_drift[settings.table_drift_mm] for name, by_drift in results.items()}
-    plain, tuned = (results[f"{settings.network_in_figures}_{name}"] for name in ("deterministic", "tuned_evidential"))
-    groups = [g for result in plain.values() for g in metrics(result.test, truth_of(result.sample.test))["groups"]]
+    plain, tuned = (results[name] for name in study.in_figures)
+    groups = [g for result in plain.values() for g in metrics(*_seen(result))["groups"]]
     scores: dict[str, Any] = {"version": 1, "methods": tables.compare_methods(at_drift), "deterministic": groups}
     sections = [_methods(study, scores["methods"]), *_deterministic(study, plain, groups), *_evidential(study, tuned)]
     if geant4.is_dir():

@@ -27,6 +27,9 @@ class Result(NamedTuple):
 class Study:
     def __init__(self, config: ConfigDict, workdir: Path) -> None:
         self.config, self.workdir = config, workdir
+        self.in_figures = [
+            f"{config.study.network_in_figures}_{name}" for name in ("deterministic", "tuned_evidential")
+        ]
         self._voxels = functools.cache(functools.partial(data.simulate, config))
 
     def _settings(self, run: ConfigDict, training: Voxels, drift_mm: float) -> ConfigDict:
@@ -45,7 +48,8 @@ class Study:
         sample = data.split(self.config, self._voxels(drift_mm), run.test_fraction)
         settings = self._settings(run, sample.training, drift_mm)
         scored = ["test", "calibration"] if drift_mm == self.config.study.table_drift_mm else ["test"]
-        with workdirs.claim(folder, settings, {"test_fraction": run.test_fraction}):
+        # The kept predictions are only good for these very events.
+        with workdirs.claim(folder, settings, {"test_events": workdirs.digest([sample.test.charge_e])}):
             if not (folder / "cost.json").exists():
                 print(f"Training {name} at {drift_mm:g} mm", flush=True)
                 start_s = time.process_time()
@@ -59,4 +63,7 @@ class Study:
         return Result(folder / "model", sample, heads["test"], heads.get("calibration"), cpu_s)
 
     def results(self, name: str) -> dict[float, Result]:
-        return {drift_mm: self.result(name, drift_mm) for drift_mm in self.config.runs[name].drifts_mm}
+        """Returns a run's results at the table's drift, and at every other if it makes the figures."""
+        study = self.config.study
+        drifts_mm = {study.table_drift_mm, *(study.drifts_mm if name in self.in_figures else ())}
+        return {drift_mm: self.result(name, drift_mm) for drift_mm in sorted(drifts_mm)}

@@ -1,6 +1,7 @@
 """The verbs of `gammatpc`. Each reads its files, calls the library and writes; imports wait until a verb runs."""
 
 import contextlib
+import dataclasses
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -47,6 +48,8 @@ def run(*, config: Any, workdir: Workdir, tracks: OwnTracks = None) -> None:
     from gammatpc_jax.report import evaluate_model
 
     own = held_out.split_tracks(config, lib.read_tracks(tracks)) if tracks else held_out.Split()
+    if config.calibration.events:
+        held_out.check_calibration(config)
     voxels = held_out.make_test_voxels(config, lib.Detector(**config.detector), own.test)
     model, history = lib.train_model(config, workdir, own.training)
     if own.calibration if tracks else config.calibration.events:
@@ -130,9 +133,10 @@ def calibrate(
     model, out = model or workdir, out or workdir
     if out is None:
         raise InputError("give --workdir to calibrate a run's model in place, or --out for a calibrated copy")
-    if lib.model_path(out).exists() and lib.model_path(out).resolve() != lib.model_path(model).resolve():
+    trained = lib.load_model(model)
+    if lib.model_path(out).exists() and not lib.load_model(out).has_weights_of(trained):
         raise InputError(f"{out} already holds another model; choose another --out")
-    held_out.calibrate(config, lib.load_model(model), _own_events(tracks, voxels, truth)).save(out)
+    held_out.calibrate(config, trained, _own_events(tracks, voxels, truth)).save(out)
     print(f"Wrote the calibrated model to {out}")
 
 
@@ -145,18 +149,23 @@ def evaluate(
     model: ModelFolder = None,
     out: Annotated[Path | None, "JSON file of metrics to write"] = None,
     report: Annotated[Path | None, "HTML page to write"] = None,
-    workdir: Annotated[Path | None, "a run's folder, as the default for --model, --out and --report"] = None,
+    workdir: Annotated[
+        Path | None, "a run's folder: the model, and without VOXELS the default for both outputs"
+    ] = None,
 ) -> None:
     """Prints a model's errors and coverage by energy and drift."""
     from gammatpc_jax.reconstruction.held_out import make_test_voxels
     from gammatpc_jax.report import evaluate_model
     from trackjax import files
 
-    if workdir:
-        model, out, report = model or workdir, out or workdir / "metrics.json", report or workdir / "report.html"
-    files.refuse_overwriting(inputs=[voxels, truth], outputs=[out, report])
-    trained = lib.load_model(model)
-    events = _own_events(None, voxels, truth) or make_test_voxels(config, trained.detector)
+    if workdir and not (voxels or model):
+        out, report = out or workdir / "metrics.json", report or workdir / "report.html"
+    files.refuse_overwriting(inputs=[voxels, truth, lib.model_path(model or workdir)], outputs=[out, report])
+    trained, usual = lib.load_model(model or workdir), vars(lib.Detector())
+    changes = {name: value for name, value in config.detector.items() if value != usual[name]}
+    events = _own_events(None, voxels, truth) or make_test_voxels(
+        config, dataclasses.replace(trained.detector, **changes)
+    )
     _print_scores(evaluate_model(trained, events, out, report))
 
 

@@ -33,9 +33,16 @@ def read_tracks(path: files.PathLike) -> Tracks:
     try:
         tracks.check()
         _check_heads_at_origin(tracks)
+        _check_units(tracks)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     return dataclasses.replace(tracks, offsets=tracks.offsets.astype(np.int64))
+
+
+def _check_units(tracks: Tracks) -> None:
+    deposited_keV, stated_keV = tracks.edep_keV.sum(dtype=float), tracks.energy_keV.sum(dtype=float)
+    if tracks.electrons is None and not stated_keV / 100 < deposited_keV < 100 * stated_keV:
+        raise InputError(f"edep_keV adds up to {deposited_keV:g} and energy_keV to {stated_keV:g}; give both in keV")
 
 
 def _check_heads_at_origin(tracks: Tracks) -> None:

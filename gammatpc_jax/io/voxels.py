@@ -1,6 +1,7 @@
 """Voxels and their truth, as tables or in HDF5."""
 
 import dataclasses
+import logging
 
 import numpy as np
 
@@ -50,10 +51,13 @@ def read_voxels(path: files.PathLike, truth: files.PathLike | None = None) -> Vo
 
 def _read_hdf5(path: files.PathLike) -> Voxels:
     arrays, metadata = files.read_arrays(path, kind=_KIND, version=_VERSION, required=_REQUIRED)
+    known = [field.name for field in dataclasses.fields(Truth)]
+    if missing := [name for name in known if "truth" in arrays and name not in arrays["truth"]]:
+        raise InputError(f"{path}: the group truth lacks {', '.join(missing)}")
     return Voxels(
         **{name: arrays[name] for name in _REQUIRED},
         detector=Detector(**metadata["detector"]) if "detector" in metadata else None,
-        truth=Truth(**arrays["truth"]) if "truth" in arrays else None,
+        truth=Truth(*(arrays["truth"][name] for name in known)) if "truth" in arrays else None,
     )
 
 
@@ -72,6 +76,8 @@ def _read_truth(path: files.PathLike, events: np.ndarray) -> Truth:
         raise InputError(f"{path} has two rows for event {twice}")
     if missing := [name for name in map(str, events) if name not in row_of]:
         raise InputError(f"{path} has no row for event {missing[0]}")
+    if unused := len(row_of) - len(events):
+        logging.getLogger(__name__).warning("%d events in %s have no voxels, and are left out", unused, path)
     rows = np.array([row_of[str(name)] for name in events])
     table = {name: values[rows] for name, values in table.items()}
     truth = Truth(

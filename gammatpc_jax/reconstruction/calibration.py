@@ -49,6 +49,7 @@ def _inner_edges(values: np.ndarray, bins: int) -> np.ndarray:
 class Calibration(NamedTuple):
     energy_edges_keV: np.ndarray  # Between the bins; the outer ones are open.
     drift_edges_mm: np.ndarray
+    spans: np.ndarray  # `[2, 2]`: the least and the greatest true energy of its events, and likewise drift.
     factors: dict[str, np.ndarray]  # By field of `Heads`, `[bins, ...]`.
 
     def bins_of(self, heads: Heads) -> np.ndarray:
@@ -74,7 +75,8 @@ def fit_calibration(heads: Heads, truth: Truth, *, energy_bins: int, drift_bins:
     if min(energy_bins, drift_bins, measured.sum()) < 1:
         raise InputError("calibration needs at least one bin of energy and of drift, and events with voxels")
     edges = _inner_edges(heads.energy_keV[measured], energy_bins), _inner_edges(heads.head_mm[measured, 2], drift_bins)
-    calibration, sizes = Calibration(*edges, {}), vars(heads)
+    spans = np.quantile([truth.energy_keV, truth.drift_mm], [0, 1], axis=1).T
+    calibration, sizes = Calibration(*edges, spans, {}), vars(heads)
     bins, count = calibration.bins_of(heads), math.prod(len(inner) + 1 for inner in edges)
     members = [np.flatnonzero(measured & (bins == number)) for number in range(count)]
     for (names, levels), error in zip(_REGIONS.items(), errors(heads, truth), strict=True):

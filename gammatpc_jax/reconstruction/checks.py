@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+import math
+from collections.abc import Callable
 
 import numpy as np
 from scipy import special
@@ -17,8 +19,11 @@ _SAMPLE_EVENTS = 300
 _ADVICE = "train a model for this detector with `gammatpc train --config.detector.NAME=VALUE`"
 
 
-def check_voxels(voxels: Voxels, trained_for: Detector) -> None:
-    """Raises unless the voxels are well formed and, as far as can be told, come from this detector."""
+def check_voxels(voxels: Voxels, trained_for: Detector, *, gain_slack: float = 0, diffusion_slack: float = 0) -> None:
+    """Raises unless the voxels are well formed and, as far as can be told, come from this detector.
+
+    The slacks are logarithms of the factors by which its gain and diffusion may differ, with a warning.
+    """
     voxels.check()
     counts = np.diff(voxels.offsets)
     if counts.max() > MAX_VOXELS_PER_EVENT:
@@ -28,15 +33,30 @@ def check_voxels(voxels: Voxels, trained_for: Detector) -> None:
     if (uncharged := (counts > 0) & (ragged.sum_rows(voxels.offsets, voxels.charge_e > 0) == 0)).any():
         raise InputError(f"event {voxels.event[uncharged.argmax()]} has no charge: its charge_e is never positive")
     if voxels.detector is not None:
-        theirs = dataclasses.replace(voxels.detector, noise_window_voxels=trained_for.noise_window_voxels)
-        if differences := theirs.differences(trained_for):
-            raise InputError(f"the voxels' detector is not the model's: {', '.join(differences)}; {_ADVICE}")
+        _check_detector(voxels.detector, trained_for, gain_slack, diffusion_slack)
     elif counts.any():
         # A table does not name its detector, but its grid and its faintest voxels give much of it away.
         sample = voxels.select(np.flatnonzero(counts)[:_SAMPLE_EVENTS])
         _check_pitch(sample, trained_for.pitch_mm)
         _check_threshold(voxels.charge_e, trained_for.threshold_e)
         _check_noise(sample, trained_for)
+
+
+def _check_detector(theirs: Detector, ours: Detector, gain_slack: float, diffusion_slack: float) -> None:
+    def apart(quantity: Callable[[Detector], float]) -> float:
+        return abs(math.log(quantity(theirs) / quantity(ours)))
+
+    tolerated = []
+    if apart(lambda d: (1 - d.recombination_fraction) / d.energy_per_quantum_eV) <= gain_slack:
+        tolerated += ["recombination_fraction", "energy_per_quantum_eV"]
+    if apart(lambda d: d.transverse_diffusion_cm2_per_s) <= diffusion_slack:
+        tolerated += ["transverse_diffusion_cm2_per_s"]
+    theirs = dataclasses.replace(theirs, noise_window_voxels=ours.noise_window_voxels)
+    if differences := theirs.differences(ours):
+        problem = f"the voxels' detector is not the model's: {', '.join(differences)}"
+        if dataclasses.replace(theirs, **{name: vars(ours)[name] for name in tolerated}).differences(ours):
+            raise InputError(f"{problem}; {_ADVICE}")
+        logging.getLogger(__name__).warning("%s. It was trained to bear this much.", problem)
 
 
 def _check_pitch(voxels: Voxels, pitch_mm: float) -> None:

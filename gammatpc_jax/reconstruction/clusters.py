@@ -19,6 +19,7 @@ from trackjax.errors import InputError
 MAX_EVENTS = 2**17  # In one call: an event's index and its voxels' cells share a 64-bit key.
 _AXIS_BITS = 15
 _MIDDLE = 2 ** (_AXIS_BITS - 1)
+_RIM = _MIDDLE - 3
 _GRID_TOLERANCE_VOXELS = 0.03
 _RIVAL_SHARE, _RIVAL_NOISE_SIGMAS = 0.1, 15
 
@@ -41,8 +42,8 @@ def grid_cells(voxels: Voxels, owner: np.ndarray, origin_mm: np.ndarray, pitch_m
             f"event {voxels.event[owner[row]]} has voxels {abs(steps[row, axis]) * pitch_mm:.4g} mm apart in "
             f"{'xyz'[axis]}, but the model was trained for a pitch of {pitch_mm:g} mm; check the pitch and the units"
         )
-    # Voxels farther out than the key can tell are metres from the track; they go to the rim.
-    return np.clip(cells, 2 - _MIDDLE, _MIDDLE - 3).astype(np.int64)
+    # Voxels farther out than the key can tell are metres from the track; they go to the rim, and are not used.
+    return np.clip(cells, -_RIM, _RIM).astype(np.int64)
 
 
 def blur_variance(drift_mm: np.ndarray, detector: Detector) -> np.ndarray:
@@ -82,6 +83,8 @@ def find_clusters(voxels: Voxels, detector: Detector) -> Clusters:
     for axis in range(3):
         keys = (keys << _AXIS_BITS) + cells[:, axis] + _MIDDLE
     rows = np.argsort(keys)
+    if cells.max() == _RIM or cells.min() == -_RIM:
+        rows = rows[np.abs(cells[rows]).max(axis=1) < _RIM]
     if len(twice := np.flatnonzero(np.diff(keys[rows]) == 0)):
         row = rows[twice[0]]
         raise InputError(f"event {voxels.event[owner[row]]} has two rows for the voxel at {voxels.xyz_mm[row]} mm")

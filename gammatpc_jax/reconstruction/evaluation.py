@@ -80,7 +80,9 @@ def with_errors(score: Callable[[PerEvent], dict[str, Any]], events: PerEvent) -
     trials = [score({name: values.take(rows, axis=0) for name, values in events.items()}) for rows in resamples]
     scores = {name: np.asarray(value).tolist() for name, value in score(events).items()}
     spreads = {
-        name: None if value is None else np.std([t[name] for t in trials if t[name] is not None], axis=0).tolist()
+        name: None
+        if value is None or count < 2
+        else np.std([t[name] for t in trials if t[name] is not None], axis=0).tolist()
         for name, value in scores.items()
     }
     return {"events": count} | scores | {"errors": spreads}

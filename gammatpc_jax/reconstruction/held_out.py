@@ -16,7 +16,7 @@ from gammatpc_jax.response.readout import read_out
 from gammatpc_jax.transport.simulation import ENERGY_RANGE_KEV, simulate_tracks
 from trackjax.errors import InputError
 
-_OWN_TRACKS_PER_BIN = 200  # With fewer, a calibration's own scatter is more than a trained mixture's error.
+_OWN_EVENTS_PER_BIN = 200  # With fewer, a calibration's own scatter is more than a trained mixture's error.
 
 
 class Split(NamedTuple):
@@ -31,7 +31,7 @@ def split_tracks(config: ConfigDict, tracks: Tracks) -> Split:
         raise InputError("holding tracks out needs at least 2, and an evaluation.held_out_fraction between 0 and 0.5")
     order = np.random.default_rng(config.seed).permutation(len(tracks))
     held = max(int(config.evaluation.held_out_fraction * len(tracks)), 1)
-    if held < _OWN_TRACKS_PER_BIN or not config.calibration.events:
+    if held < _OWN_EVENTS_PER_BIN or not config.calibration.events:
         logging.getLogger(__name__).warning("No tracks are set aside for calibration, so the model will have none.")
         return Split(tracks.select(order[held:]), None, tracks.select(order[:held]))
     return Split(*(tracks.select(part) for part in (order[2 * held :], order[held : 2 * held], order[:held])))
@@ -51,10 +51,25 @@ def make_test_voxels(config: ConfigDict, detector: Detector, own: Tracks | None 
     return read_out(readout_key, tracks, np.repeat(settings.drifts_mm, len(tracks) // drifts), detector)
 
 
+def check_calibration(config: ConfigDict) -> None:
+    """Raises if fresh events could not fill the bins, so that a run finds out before it trains."""
+    settings = config.calibration
+    bins = settings.energy_bins * settings.drift_bins
+    if min(settings.energy_bins, settings.drift_bins) < 1 or settings.events < 19 * bins:
+        raise InputError("calibration needs a bin or more of each kind, and at least 19 events for every bin")
+
+
 def calibrate(config: ConfigDict, model: Model, own: Tracks | Voxels | None = None) -> Model:
-    """Calibrates on given voxels, on given tracks read out once each, or on fresh tracks over the model's range."""
+    """Calibrates on given voxels, on given tracks read out once each, or on fresh tracks over the model's range.
+
+    Given events get fewer bins than the config asks for, if they are too few to fill those well.
+    """
     settings, data = config.calibration, model.config.data
     bins = {"energy_bins": settings.energy_bins, "drift_bins": settings.drift_bins}
+    if own is None:
+        check_calibration(config)
+    elif (affordable := len(own) // _OWN_EVENTS_PER_BIN) < settings.energy_bins * settings.drift_bins:
+        bins = {"energy_bins": min(max(affordable, 1), settings.energy_bins), "drift_bins": 1}
     if isinstance(own, Voxels):
         return model.calibrated(own, **bins)
     draw_key, transport_key, readout_key = jax.random.split(examples.stream_key(config, examples.CALIBRATION_STREAM), 3)
@@ -64,11 +79,7 @@ def calibrate(config: ConfigDict, model: Model, own: Tracks | Voxels | None = No
         return examples.between_knots(rng, tuple(np.unique(np.clip([*span, *knots], *span))), count)
 
     if own is None:
-        if settings.events < 1:
-            raise InputError("calibration.events must be at least 1")
         energy_keV = spread(data.energy_knots_keV, model.energy_range_keV, settings.events).clip(*ENERGY_RANGE_KEV)
         own = simulate_tracks(transport_key, energy_keV, step_mm=data.step_mm)
-    elif len(own) < _OWN_TRACKS_PER_BIN * settings.energy_bins * settings.drift_bins:
-        bins = {}
     drift_mm = spread(data.drift_knots_mm, model.drift_range_mm, len(own))
     return model.calibrated(read_out(readout_key, own, drift_mm, model.detector), **bins)

@@ -18,7 +18,7 @@ from gammatpc_jax.reconstruction.distributions import Summary, summarise
 from gammatpc_jax.reconstruction.networks import Predictor, make_predictor
 from gammatpc_jax.reconstruction.seams import NO_SIGNAL_CHANCE, Prediction, Views
 from gammatpc_jax.response import drift
-from trackjax import files, ragged
+from trackjax import files, ragged, workdirs
 from trackjax.errors import InputError
 
 SHIPPED_MODEL = Path(__file__).parents[1] / "data"
@@ -26,6 +26,7 @@ SHIPPED_MODEL = Path(__file__).parents[1] / "data"
 _KIND, _VERSION, _FILE_NAME = "gammatpc model", 1, "model.h5"
 _EVENTS_PER_CHUNK = 2**13
 _EMPTY_WIDTH_MM = 1000.0  # An event with no voxel could be anywhere in a telescope.
+_JITTERS_BORNE = 2.2  # The default jitter of 5% then allows 10% either way.
 _ENERGY_MARGIN = 1.15  # The measured energy of an event at the edge of the training range scatters about it.
 
 
@@ -58,6 +59,10 @@ class Model:
         metadata = {"config": self.config.to_dict()} | ranges
         files.write_arrays(Path(folder, _FILE_NAME), arrays, kind=_KIND, version=_VERSION, metadata=metadata)
 
+    def has_weights_of(self, other: "Model") -> bool:
+        ours, theirs = (workdirs.digest(jax.tree.leaves(model.variables)) for model in (self, other))
+        return ours == theirs
+
     def calibrated(self, voxels: Voxels, *, energy_bins: int = 1, drift_bins: int = 1) -> "Model":
         """Returns this model with its regions calibrated afresh, on events that it was not trained on."""
         if voxels.truth is None:
@@ -68,7 +73,8 @@ class Model:
 
     def predict(self, voxels: Voxels, *, mixture: bool = True) -> Heads:
         """Returns one head for each event: that of its brightest track. Leaving out the mixture saves memory."""
-        check_voxels(voxels, self.detector)
+        gain, diffusion = (_JITTERS_BORNE * self.config.data[name] for name in ("gain_jitter", "diffusion_jitter"))
+        check_voxels(voxels, self.detector, gain_slack=gain, diffusion_slack=diffusion)
         variables, parts = jax.device_put(self.variables), []
         for start in range(0, len(voxels), _EVENTS_PER_CHUNK):
             chunk = voxels.select(np.arange(start, min(start + _EVENTS_PER_CHUNK, len(voxels))))
@@ -118,7 +124,10 @@ class Model:
         )
 
     def _status(self, clusters: Clusters, lost: np.ndarray, energy_keV: np.ndarray, charge_e: np.ndarray) -> np.ndarray:
-        drifts_mm, (lowest_keV, highest_keV) = self.drift_range_mm, self.energy_range_keV
+        spans = np.array([self.energy_range_keV, self.drift_range_mm])
+        if self.calibration:  # Its factors say nothing of other energies and drifts than it saw.
+            spans = spans.clip(self.calibration.spans[:, :1], self.calibration.spans[:, 1:])
+        (lowest_keV, highest_keV), drifts_mm = spans
         # The track's brightest voxel, which gives `drift_mm`, can be a track's length from its head.
         drift_mm, slack_mm = clusters.origin_mm[:, 2], 1 + energy_keV / 500
         reasons = {

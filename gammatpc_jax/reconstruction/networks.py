@@ -102,9 +102,10 @@ class Predictor:
         # The von Mises-Fisher with this mean (Banerjee et al., JMLR 6, 1345). A regression can overshoot a length of 1.
         sure = jnp.clip(length, 1e-3, 0.95)
         concentration, mixture = sure * (3 - sure**2) / (1 - sure**2), prediction.mixture
+        found = mixture.covariance_mm2[..., 0, 0] < mixture.covariance_mm2[:, -1:, 0, 0]  # Narrower than a lost one.
         mixture = mixture.replace(
-            mean_direction=mixture.mean_direction.at[:, :-1].set((expected / length[:, None])[:, None]),
-            concentration=mixture.concentration.at[:, :-1].set(concentration[:, None]),
+            mean_direction=jnp.where(found[..., None], (expected / length[:, None])[:, None], mixture.mean_direction),
+            concentration=jnp.where(found, concentration[:, None], mixture.concentration),
         )
         return prediction._replace(mixture=mixture)
 

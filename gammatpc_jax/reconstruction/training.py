@@ -15,7 +15,7 @@ from gammatpc_jax.events import Tracks, Voxels, arrays_of
 from gammatpc_jax.reconstruction import examples
 from gammatpc_jax.reconstruction.checks import check_voxels
 from gammatpc_jax.reconstruction.clusters import MAX_EVENTS
-from gammatpc_jax.reconstruction.inference import Model
+from gammatpc_jax.reconstruction.inference import Model, load_model, model_path
 from gammatpc_jax.reconstruction.networks import expected_head, make_predictor
 from gammatpc_jax.reconstruction.seams import Encoder, Labels, Views
 from trackjax import training, workdirs
@@ -120,10 +120,11 @@ def _span(values: Any) -> tuple[float, float]:
 
 
 def train_model(
-    config: ConfigDict, workdir: Path, own: Tracks | Voxels | None = None
+    config: ConfigDict, workdir: str | Path, own: Tracks | Voxels | None = None
 ) -> tuple[Model, training.History]:
     """Trains on freshly simulated tracks, or on `own`, and saves the model in `workdir`. An unfinished run resumes."""
     _check(config, own)
+    workdir = Path(workdir)
     predictor = make_predictor(config)
     network, members = predictor.network, predictor.members
     truth = own.truth if isinstance(own, Voxels) else None
@@ -153,5 +154,6 @@ def train_model(
     model = Model(
         config, variables, _span(energies_keV), _span(truth.drift_mm if truth else config.data.drift_knots_mm)
     )
-    model.save(workdir)
-    return model, history
+    if not model_path(workdir).exists():  # One that is there is this run's, and may have been calibrated since.
+        model.save(workdir)
+    return load_model(workdir), history

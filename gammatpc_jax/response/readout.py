@@ -26,6 +26,7 @@ MAX_DRIFT_MM = 20_000.0
 _REACH_SIGMAS = 3.5  # A deposit at a box's edge loses at most 2e-4 of its charge through that face.
 _BOX_SHAPES = ((8, 7, 6), (12, 9, 8), (16, 12, 11), (16, 16, 16))
 _WINDOW_MARGIN_VOXELS = 4
+_MOST_MM_PER_KEV = 0.007
 _DEPOSITS_PER_CALL = 2**15
 _VOXELS_PER_CALL = 2**17
 _VOXELS_PER_CHUNK = 2**28
@@ -154,7 +155,10 @@ def _read_chunk(key: jax.Array, tracks: Tracks, head_mm: np.ndarray, detector: D
     signal_key, noise_key = jax.random.split(key)
     parts = list(_signal_hits(bulk_key(signal_key) if noise else None, packed, boxes, detector))
     if noise and detector.noise_e > 0:
-        photons = np.flatnonzero(tracks.from_photon)
+        # Only a photon carries energy past the electron's range, whether or not the tracks say so.
+        range_mm = np.repeat(1 + tracks.energy_keV * _MOST_MM_PER_KEV, np.diff(tracks.offsets))
+        beyond = np.einsum("ij,ij->i", tracks.xyz_mm, tracks.xyz_mm) > range_mm**2
+        photons = np.flatnonzero(np.logical_or(tracks.from_photon, beyond))
         owner = np.searchsorted(tracks.offsets, photons, side="right") - 1
         first[:, photons] = last[:, photons] = np.floor(head_mm[owner].T / detector.pitch_mm)
         parts.append(

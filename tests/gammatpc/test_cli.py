@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 import pytest
 
-from gammatpc_jax import config, load_model
+from gammatpc_jax import config, load_model, read_voxels
 from gammatpc_jax.cli.verbs import command
 
 SMOKE = f"--config={config.__file__}:smoke"
@@ -62,6 +62,24 @@ def test_run_learns_and_reports_and_its_model_knows_its_detector(capsys):
     assert "noise_e (30.0, not 20.0)" in capsys.readouterr().err
 
 
+def test_no_verb_loses_a_model_its_calibration_or_a_runs_results(capsys):
+    assert gammatpc(f"run --workdir=run {SMOKE}") == 0
+    before = {name: Path("run", name).read_bytes() for name in ("model.h5", "metrics.json")}
+    gammatpc("simulate --energy_keV=300 --tracks=30 --out=tracks.h5")
+    gammatpc("readout tracks.h5 --out=voxels.h5")
+    assert gammatpc(f"train --workdir=run {SMOKE} --config.calibration.events=500") == 0
+    assert gammatpc("evaluate voxels.h5 --workdir=run") == 0
+    assert gammatpc("evaluate voxels.h5 --model=run --out=run/model.h5") == 1
+    assert gammatpc("calibrate voxels.h5 --out=run") == 1
+    assert "already holds another model" in capsys.readouterr().err
+    assert before == {name: Path("run", name).read_bytes() for name in before}
+    assert gammatpc("calibrate voxels.h5 --out=copy") == gammatpc("calibrate voxels.h5 --out=copy") == 0
+    assert gammatpc(f"train --workdir=copy {SMOKE}") == 1
+    assert "not from a run there" in capsys.readouterr().err
+    assert gammatpc(f"run --workdir=new {SMOKE} --config.calibration.events=30") == 1
+    assert not Path("new").exists()
+
+
 def test_a_run_on_a_users_tracks_scores_only_those_held_out(capsys):
     gammatpc("simulate --energy_keV=400 --tracks=200 --out=own.h5")
     assert gammatpc(f"run --workdir=run --tracks=own.h5 {SMOKE}") == 0
@@ -108,7 +126,7 @@ def test_calibrate_writes_a_copy_whose_regions_allow_for_an_error_that_it_never_
     gammatpc("simulate --energy_keV=500 --tracks=400 --out=tracks.h5")
     gammatpc("readout tracks.h5 --out=voxels.csv")
     gammatpc("readout tracks.h5 --out=other.csv --truth=truth.csv --seed=1")  # Moves each head by up to a voxel.
-    one_bin = "--config.calibration.energy_bins=1 --config.calibration.drift_bins=1"
+    one_bin = "--config.calibration.energy_bins=1"
     assert gammatpc(f"calibrate voxels.csv --truth=truth.csv --out=copy {one_bin}") == 0
     for model, out in (("", "before.json"), ("--model=copy", "after.json")):
         assert gammatpc(f"evaluate voxels.csv --truth=truth.csv --out={out} {model}") == 0
@@ -116,8 +134,12 @@ def test_calibrate_writes_a_copy_whose_regions_allow_for_an_error_that_it_never_
     assert before["radius95_coverage"] < 0.93
     assert after["radius95_coverage"] == pytest.approx(381 / 400, abs=0.003)
 
-    assert gammatpc("calibrate voxels.csv --truth=truth.csv --out=copy") == 1
-    assert "already holds another model" in capsys.readouterr().err
-    assert gammatpc("calibrate voxels.csv --truth=truth.csv --out=few --config.calibration.energy_bins=30") == 1
+    gammatpc("simulate --energy_keV=1000 --tracks=10 --out=few.h5")
+    gammatpc("readout few.h5 --out=few_voxels.h5")
+    assert set(load_model("copy").predict(read_voxels("few_voxels.h5")).status) <= {
+        "energy_out_of_range",
+        "several_tracks",
+    }
+    assert gammatpc("calibrate few_voxels.h5 --out=few") == 1
     assert "cannot bound" in capsys.readouterr().err
     assert not Path("few").exists()

@@ -2,6 +2,7 @@ import dataclasses
 import os
 import pickle
 
+import h5py
 import jax
 import numpy as np
 import pytest
@@ -102,3 +103,18 @@ def test_penelope_files_that_are_not_an_electrons_track_are_refused(tmp_path):
     (tmp_path / "Track.npz").write_text("not an archive")
     with pytest.raises(InputError, match="not a PENELOPE track"):
         read_tracks(tmp_path)
+
+
+def test_another_programs_hdf5_needs_only_the_arrays(tmp_path, tracks):
+    voxels = read_out(jax.random.key(0), tracks, 50.0)
+    with h5py.File(tmp_path / "theirs.h5", "w") as file:
+        file.attrs.update(version="2.0", metadata="run 7")
+        file.update(arrays_of(voxels))
+        file.create_group("truth").update(arrays_of(voxels.truth) | {"seed": np.arange(3)})
+    np.testing.assert_array_equal(read_voxels(tmp_path / "theirs.h5").truth.head_mm, voxels.truth.head_mm)
+
+
+def test_deposits_in_mev_are_refused(tmp_path, tracks):
+    write_tracks(tmp_path / "t.h5", dataclasses.replace(tracks, edep_keV=tracks.edep_keV / 1000))
+    with pytest.raises(InputError, match="give both in keV"):
+        read_tracks(tmp_path / "t.h5")

@@ -198,3 +198,26 @@ def test_a_users_tracks_are_split_without_overlap_and_turned_rigidly():
 
     np.testing.assert_allclose(depths_mm(turned), depths_mm(tracks), atol=1e-4)
     assert np.abs((turned.direction * tracks.direction).sum(axis=1)).mean() < 0.7
+
+
+@pytest.mark.parametrize("factor", [0.9, 1.1])
+def test_the_shipped_model_bears_a_tenth_more_or_less_gain_and_diffusion(model, factor, caplog):
+    tracks = simulate_tracks(jax.random.key(0), np.full(2000, 500))
+
+    def scores(detector):
+        voxels = read_out(jax.random.key(0), tracks, 50.0, detector)
+        return evaluation.metrics(model.predict(voxels, mixture=False), voxels.truth)["overall"]
+
+    usual, off = (
+        scores(Detector()),
+        scores(Detector(transverse_diffusion_cm2_per_s=12 * factor, energy_per_quantum_eV=22 / factor)),
+    )
+    assert "trained to bear" in caplog.text
+    assert off["median_head_error_mm"] < 1.2 * usual["median_head_error_mm"] and off["radius95_coverage"] > 0.9
+
+
+def test_voxels_many_metres_away_change_nothing(model, voxels):
+    one = voxels.named(400)
+    far = dataclasses.replace(one, xyz_mm=one.xyz_mm.copy())
+    far.xyz_mm[-2:] = one.xyz_mm[0] + [[9000, 0, 0], [9500, 0, 0]]
+    np.testing.assert_allclose(model.predict(far).head_mm, model.predict(one).head_mm, atol=0.05)

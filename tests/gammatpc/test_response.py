@@ -235,3 +235,10 @@ def test_bad_arguments_are_refused(drift_mm, changes, message):
         read_out(
             jax.random.key(0), main_track_only(simulate_tracks(jax.random.key(0), [99])), drift_mm, Detector(**changes)
         )
+
+
+def test_a_far_deposit_does_not_widen_the_noise_window_even_if_unmarked():
+    tracks = simulate_tracks(jax.random.key(0), np.full(300, 1000))
+    assert np.abs(tracks.xyz_mm).max() > 100
+    unmarked = dataclasses.replace(tracks, from_photon=np.zeros_like(tracks.from_photon))
+    assert np.diff(read_out(jax.random.key(0), unmarked, 50.0).offsets).max() < 250
