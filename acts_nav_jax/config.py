@@ -47,6 +47,7 @@ def get_config() -> ConfigDict:
     material.scattering = False
     material.energy_loss = False
     material.mass_gev = 0.1056583755
+    material.thickness_mm = placeholder(float)  # Of every module, in place of the geometry's.
 
     config.navigate = navigate = ConfigDict()
     navigate.method = "exact"  # The fastest. Or learned, neighbours or oracle.

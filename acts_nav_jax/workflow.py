@@ -43,19 +43,21 @@ def bare_navigator(config: ConfigDict, geometry: Path | None) -> Navigator:
 def _follow(navigator: Navigator, particles: Particles, settings: dict[str, Any], **overrides: Any) -> Hits:
     options, material = settings.get("navigate", {}) | overrides, settings.get("material", {})
     if material.get("scattering") or material.get("energy_loss"):
-        if material["mass_gev"] <= 0:
-            raise InputError("material.mass_gev must be above 0")
         options["material"] = Material(jax.random.key(settings["seed"]), **material)
     return navigator.navigate(*particles, **options)
 
 
-def navigate(config: ConfigDict, navigator: Navigator, particles: Particles, **overrides: Any) -> StoredTracks:
-    """Follows particles as the config says; `overrides` replace settings of `config.navigate`."""
-    settings = {
+def _settings(config: ConfigDict, **overrides: Any) -> dict[str, Any]:
+    return {
         "seed": config.seed,
         "navigate": config.navigate.to_dict() | overrides,
         "material": config.material.to_dict(),
     }
+
+
+def navigate(config: ConfigDict, navigator: Navigator, particles: Particles, **overrides: Any) -> StoredTracks:
+    """Follows particles as the config says; `overrides` replace settings of `config.navigate`."""
+    settings = _settings(config, **overrides)
     return StoredTracks(Tracks(particles, _follow(navigator, particles, settings)), navigator.field, settings)
 
 
@@ -108,7 +110,9 @@ def train(
     """Trains a ranker for a navigator's geometry and field, on `data` or else simulated tracks, and saves the model."""
     from acts_nav_jax.navigators.training import train_ranker  # Optax and Orbax would slow every other verb's start.
 
-    geometry = navigator.geometry
+    model, geometry = config.model, navigator.geometry
+    if len(model.vertex_split) != 3 or min(model.slots, model.width, model.context_width, *model.vertex_split) < 1:
+        raise InputError("model.vertex_split is three numbers, and every size under `model` must be at least 1")
     graph_batches: Iterable[Steps]
     if data is None:
         graph_batches = _simulated_batches(config, navigator)
@@ -130,8 +134,8 @@ def train(
             graph_batches,
             navigator.modules,
             axis=navigator.scene.axis,
-            slots=config.model.slots,
-            vertex_split=config.model.vertex_split,
+            slots=model.slots,
+            vertex_split=model.vertex_split,
         )
     ranker, history = train_ranker(
         config, workdir, navigator=navigator, graph=graph, steps=network_steps, inputs=inputs
@@ -140,8 +144,12 @@ def train(
     return Navigator(geometry, navigator.field, ranker, **config.learned), history
 
 
-def evaluate(navigator: Navigator, stored: StoredTracks) -> dict[str, Any]:
-    """Scores the ranker on each step of some tracks, and each method on following them from their starts."""
+def evaluate(config: ConfigDict, navigator: Navigator, stored: StoredTracks) -> dict[str, Any]:
+    """Scores the ranker on each step of some tracks, and each method on following them from their starts.
+
+    The path limit and material are those that the tracks were made with; the config's, if the file does not say.
+    """
+    settings = stored.settings or _settings(config)
     rankers = navigator.require_ranker(), navigator.graph_ranker()
     models.check_field(stored.field, navigator.field, what="the file of tracks")
     if not len(stored.tracks.start.qop):
@@ -154,9 +162,9 @@ def evaluate(navigator: Navigator, stored: StoredTracks) -> dict[str, Any]:
     methods = {}
     timed = start.take(slice(_TIMED_TRACKS))
     for method in ("exact", "learned"):
-        found = _follow(navigator, start, stored.settings, method=method, passive=False)
+        found = _follow(navigator, start, settings, method=method, passive=False)
         before_s = time.process_time()
-        _follow(navigator, timed, stored.settings, method=method, passive=False)
+        _follow(navigator, timed, settings, method=method, passive=False)
         rate = round(len(timed.qop) / max(time.process_time() - before_s, 1e-6))
         methods[method] = evaluation.crossing_metrics(truth, found) | {"tracks_per_cpu_s": rate}
     return {"version": 1} | by_network | {"tracks": len(start.qop), "weighted_graph": by_graph, "navigation": methods}
@@ -169,7 +177,7 @@ def run(config: ConfigDict, workdir: Path, geometry: Path | None) -> dict[str, A
     particles = _shoot(config, config.data.test_tracks, _TEST)
     navigator, history = train(config, workdir, bare_navigator(config, geometry))
     test = navigate(config, navigator, particles, method="exact", passive=False)
-    metrics = evaluate(navigator, test)
+    metrics = evaluate(config, navigator, test)
     files.write_json(workdir / "metrics.json", metrics)
     display.write_run_report(workdir / "report.html", navigator, test.tracks, metrics, history, config)
     return metrics

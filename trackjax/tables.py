@@ -34,7 +34,11 @@ def read_bytes(path: PathLike) -> bytes:
 
 
 def read_table(
-    path: PathLike, required: Mapping[str, type], optional: Mapping[str, type] | None = None
+    path: PathLike,
+    required: Mapping[str, type],
+    optional: Mapping[str, type] | None = None,
+    *,
+    may_be_empty: bool = False,
 ) -> dict[str, np.ndarray]:
     """Returns the named columns: `float` as finite float64, `int` as exact uint64, `str` as text.
 
@@ -57,7 +61,7 @@ def read_table(
         .with_row_index(_LINE, offset=header_line + 2)
         .filter(pl.any_horizontal(pl.col(name) != "" for name in kinds))
     )
-    if cells.is_empty():
+    if cells.is_empty() and not may_be_empty:
         raise InputError(f"{path} has a header but no rows")
     cells = _with_decimal_points(path, cells, [name for name, kind in kinds.items() if kind is float])
     return {name: _convert(path, cells, name, kind) for name, kind in kinds.items()}

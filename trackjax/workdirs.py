@@ -16,6 +16,7 @@ from trackjax import files
 from trackjax.errors import InputError
 
 RUN_VERSION = 1
+_LOCK = ".lock"
 _OUTPUTS = ("model.h5", "checkpoints", "history.csv", "metrics.json", "report.html")
 _AFTER_TRAINING = ("calibration.", "evaluation.")  # These settings may change from one start to the next.
 
@@ -42,7 +43,7 @@ def claim(workdir: Path, config: ConfigDict, inputs: dict[str, Any] | None = Non
     `inputs` identifies whatever else decides the result, such as a digest of the user's training data.
     """
     workdir.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(workdir / ".lock")
+    lock = filelock.FileLock(workdir / _LOCK)
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout as error:
@@ -54,23 +55,28 @@ def claim(workdir: Path, config: ConfigDict, inputs: dict[str, Any] | None = Non
         lock.release()
 
 
-def _record_or_compare(path: Path, config: dict[str, Any], inputs: dict[str, Any]) -> None:
-    if not path.exists():
-        if taken := [name for name in _OUTPUTS if path.with_name(name).exists()]:
-            raise InputError(f"{path.parent} has a {taken[0]} that is not from a run there; use another workdir")
-        versions = {name: importlib.metadata.version(name) for name in ("trackjax", "jax", "flax", "optax")}
-        files.write_json(path, {"version": RUN_VERSION, "config": config, "inputs": inputs, "versions": versions})
-        return
+def _differences(path: Path, now: dict[str, Any]) -> list[str]:
     try:
         recorded = json.loads(path.read_bytes())
         before = _flatten(recorded["config"] | recorded["inputs"])
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is not the record of a trackjax run; use another workdir") from error
-    now = _flatten(config | inputs)
-    changed = [
+    return [
         f"{name} ({before.get(name)!r} then, {now.get(name)!r} now)"
         for name in sorted(before | now)
         if before.get(name) != now.get(name) and not name.startswith(_AFTER_TRAINING)
     ]
-    if changed:
-        raise InputError(f"{path.parent} holds a run with other settings: {', '.join(changed)}; use another workdir")
+
+
+def _record_or_compare(path: Path, config: dict[str, Any], inputs: dict[str, Any]) -> None:
+    folder = path.parent
+    if not path.exists():
+        if taken := [name for name in _OUTPUTS if (folder / name).exists()]:
+            raise InputError(f"{folder} has a {taken[0]} that is not from a run there; use another workdir")
+    elif not (changed := _differences(path, _flatten(config | inputs))):
+        return
+    # A run that failed before it made anything gives way to the corrected one.
+    elif any(file.is_file() and file.name not in (path.name, _LOCK) for file in folder.rglob("*")):
+        raise InputError(f"{folder} holds a run with other settings: {', '.join(changed)}; use another workdir")
+    versions = {name: importlib.metadata.version(name) for name in ("trackjax", "jax", "flax", "optax")}
+    files.write_json(path, {"version": RUN_VERSION, "config": config, "inputs": inputs, "versions": versions})

@@ -57,6 +57,8 @@ def geometry(
         geometries.write_geometry(out, detector)
     for row in detector.summary():
         print("{surfaces:>9,} {role} {shape}".format(**row))
+    thickness_mm = detector.modules().thickness
+    print(f"modules: from {thickness_mm.min():g} to {thickness_mm.max():g} mm thick")
     axis, radius_mm, low_mm, high_mm = world_of(detector)
     print(f"world: within {radius_mm:.1f} mm of the {'xyz'[axis]} axis, from {low_mm:.1f} to {high_mm:.1f} mm along it")
 
@@ -73,8 +75,8 @@ def simulate(
     from acts_nav_jax import workflow
     from acts_nav_jax.io.tracks import write_tracks
 
-    _protect(geometry, out=out)
-    stored = workflow.simulate(config, workflow.bare_navigator(config, geometry), tracks)
+    _protect(geometry, config.field.path, out=out)
+    stored = workflow.simulate(config, workflow.open_navigator(config, model=None, geometry=geometry), tracks)
     write_tracks(out, stored)
     print(f"wrote {len(stored.tracks.hits.qop):,} crossings of {tracks:,} tracks to {out}")
 
@@ -113,9 +115,11 @@ def evaluate(
     from acts_nav_jax.io.tracks import read_tracks
     from trackjax import files
 
-    _protect(tracks, geometry, model_file(model or workdir), out=out)
+    _protect(tracks, geometry, model_file(model or workdir), config.field.path, out=out)
     stored = read_tracks(tracks)
-    metrics = workflow.evaluate(workflow.open_navigator(config, model=model or workdir, geometry=geometry), stored)
+    metrics = workflow.evaluate(
+        config, workflow.open_navigator(config, model=model or workdir, geometry=geometry), stored
+    )
     if out:
         files.write_json(out, metrics)
     _print_scores(metrics)
@@ -139,7 +143,7 @@ def navigate(
     from acts_nav_jax.io.models import model_file
     from acts_nav_jax.io.tracks import read_particles, write_tracks
 
-    _protect(particles, geometry, model_file(model or workdir), out=out)
+    _protect(particles, geometry, model_file(model or workdir), config.field.path, out=out)
     start = read_particles(particles)
     stored = workflow.navigate(
         config, workflow.open_navigator(config, model=model or workdir, geometry=geometry), start
@@ -165,7 +169,7 @@ def show(
 
     if tracks < 0:
         raise InputError("--tracks cannot be negative")
-    _protect(source, geometry, out=out)
+    _protect(source, geometry, config.field.path, out=out)
     navigator = workflow.open_navigator(config, model=model or workdir, geometry=geometry)
     shown = None if source is None else workflow.tracks_in(config, navigator, source)
     report.write_figure(out, display.tracks_figure(navigator.geometry, shown, count=tracks))

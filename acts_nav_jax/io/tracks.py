@@ -90,7 +90,7 @@ def read_acts_event(hits_path: files.PathLike, particles_path: files.PathLike) -
     """Joins ACTS' hits and particles CSVs of one event on the particles' barcodes."""
     particles = tables.read_table(particles_path, _PARTICLE_COLUMNS, _BARCODE)
     columns = {"geometry_id": int} | dict.fromkeys(("tx", "ty", "tz", "tpx", "tpy", "tpz", "index"), float)
-    hits = tables.read_table(hits_path, columns, _BARCODE)
+    hits = tables.read_table(hits_path, columns, _BARCODE | {"tt": float}, may_be_empty=True)
     if not (parts := [name for name in _BARCODE if name in particles and name in hits]):
         raise InputError(f"{hits_path} and {particles_path} share no particle_id column")
     count = len(particles["q"])
@@ -100,8 +100,9 @@ def read_acts_event(hits_path: files.PathLike, particles_path: files.PathLike) -
     if (track[:count] != np.arange(count)).any():
         raise InputError(f"{particles_path} lists a particle id twice; give one event a file")
     track = track[count:]
-    rows = np.lexsort((hits["index"], track))[: (track < count).sum()]
-    if not len(rows):
+    # Time orders the hits where the simulation has left `index` unset.
+    rows = np.lexsort((hits.get("tt", hits["index"]), hits["index"], track))[: (track < count).sum()]
+    if len(track) and not len(rows):
         raise InputError(f"no hit in {hits_path} belongs to a particle in {particles_path}")
     if len(rows) < len(track):
         warnings.warn(f"{hits_path}: left out {len(track) - len(rows)} hits of unlisted particles", stacklevel=2)
@@ -137,11 +138,20 @@ def on_modules(tracks: Tracks, geometry: Geometry) -> Tracks:
     return Tracks(tracks.start, hits.where(geometry.sensitive[geometry.rows_of(hits.geometry_id)]))
 
 
+def _particles_beside(hits_path: Path) -> Path:
+    before, is_hits, after = hits_path.name.rpartition("hits")
+    if not is_hits:
+        raise InputError(f"{hits_path} is neither HDF5 tracks nor a logger CSV; if it is ACTS' hits, give --particles")
+    paths = [hits_path.with_name(f"{before}particles{kind}{after}") for kind in ("_simulated", "_initial", "")]
+    return next((path for path in paths if path.exists()), paths[-1])
+
+
 def read_steps(path: Path, geometry: Geometry, *, particles: Path | None = None) -> tuple[Steps, Field | None]:
     """Reads training data in any form, and its field if the file records one.
 
     `path` is HDF5 tracks, a logger CSV, ACTS' hits CSV, or a folder of those. ACTS' particles lie beside its hits, with
-    "particles" for "hits" in the name, unless `particles` says otherwise.
+    "particles", "particles_simulated" or "particles_initial" for "hits" in the name,
+    unless `particles` says otherwise.
     """
     if not path.is_dir():
         if h5py.is_hdf5(path):
@@ -149,14 +159,11 @@ def read_steps(path: Path, geometry: Geometry, *, particles: Path | None = None)
             return steps_of(on_modules(stored.tracks, geometry)), stored.field
         if b"start_id" in tables.read_bytes(path)[: 2**16].lower():
             return read_logger_steps(path, geometry), None
-    parts, tracks = [], 0
-    for hits_path in sorted(path.glob("*hits.csv*")) if path.is_dir() else [path]:
-        if particles is None and "hits" not in hits_path.name:
-            raise InputError(
-                f"{hits_path} is neither HDF5 tracks nor a logger CSV; if it is ACTS' hits, give --particles"
-            )
-        beside = hits_path.with_name(hits_path.name.replace("hits", "particles"))
-        event = read_acts_event(hits_path, particles or beside)
+    parts, tracks, events = [], 0, sorted(path.glob("*hits.csv*")) if path.is_dir() else [path]
+    if particles and len(events) > 1:
+        raise InputError(f"--particles is one event's, and {path} holds {len(events)}; put each beside its hits")
+    for hits_path in events:
+        event = read_acts_event(hits_path, particles or _particles_beside(hits_path))
         steps = steps_of(on_modules(event, geometry))
         parts.append(steps._replace(track=steps.track + tracks))
         tracks += len(event.start.qop)

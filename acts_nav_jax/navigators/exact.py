@@ -10,12 +10,11 @@ import jax.numpy as jnp
 from acts_nav_jax.geometry.index import Cell, Index
 from acts_nav_jax.geometry.outlines import Patch
 from acts_nav_jax.navigators.scene import CLEARANCE_MM, Nearest, Probe, Scene, Window
-from acts_nav_jax.propagation.crossings import about_axis, crossings_mm, stay_mm
+from acts_nav_jax.propagation.crossings import about_axis, crossings_mm, stay_mm, sure_mm
 from acts_nav_jax.vectors import choose, lookup
 from trackjax.fusion import once
 
 _EMPTY_CELLS_A_STEP = 2
-_INDEX_PAGE = 1
 _ORACLE_PAGE = 1024
 
 
@@ -35,22 +34,27 @@ def _fold(found: Nearest) -> Nearest:
 
 def nearest_of(
     scene: Scene, probe: Probe, end_mm: jax.Array, *, pages: jax.Array | int, page_at: Callable[[jax.Array], jax.Array]
-) -> Nearest:
-    """Intersects the candidates in each `page_at(number)`, `[power of two, lanes]` with -1 for none."""
-    limit_mm = end_mm + 2 * CLEARANCE_MM
+) -> tuple[jax.Array, Nearest]:
+    """Intersects the candidates in each `page_at(number)`, `[power of two, lanes]` with -1 for none.
 
-    def try_page(number: jax.Array, best: Nearest) -> Nearest:
-        surfaces = page_at(number)
+    Also returns how far the answer holds: `end_mm`, or less near a cylinder.
+    """
+
+    def try_page(number: jax.Array, so_far: tuple[jax.Array, Nearest]) -> tuple[jax.Array, Nearest]:
+        (end_mm, best), surfaces = so_far, page_at(number)
         patch = Patch.gather(scene.patches, surfaces)
-        s_mm = crossings_mm(patch, probe.arc, limit_mm=limit_mm, travelled_mm=probe.travelled_mm)
+        if (reach_mm := sure_mm(patch, probe.arc)) is not None:
+            end_mm = jnp.minimum(end_mm, _end_mm(probe, jnp.where(surfaces < 0, jnp.inf, reach_mm).min(axis=0)))
+        s_mm = crossings_mm(patch, probe.arc, limit_mm=end_mm + 2 * CLEARANCE_MM, travelled_mm=probe.travelled_mm)
         taken = (s_mm < probe.held_mm) | ((s_mm == probe.held_mm) & (surfaces <= probe.last.surface))
         s_mm = once(jnp.where(taken | (surfaces < 0), jnp.inf, s_mm))
         first_mm = jnp.minimum(s_mm[0], s_mm[1])
         found = Nearest(first_mm, jnp.broadcast_to(surfaces, first_mm.shape), jnp.maximum(s_mm[0], s_mm[1]))
-        return _merge(best, _fold(found))
+        return end_mm, _merge(best, _fold(found))
 
     never_mm = jnp.full_like(end_mm, jnp.inf)
-    return jax.lax.fori_loop(0, pages, try_page, Nearest(never_mm, jnp.full(end_mm.shape, -1, jnp.int32), never_mm))
+    nothing = Nearest(never_mm, jnp.full(end_mm.shape, -1, jnp.int32), never_mm)
+    return jax.lax.fori_loop(0, pages, try_page, (end_mm, nothing))
 
 
 def _end_mm(probe: Probe, stay: jax.Array) -> jax.Array:
@@ -74,7 +78,7 @@ class TrialAndError:
             surfaces = (number * size + jnp.arange(size)).astype(jnp.int32)[:, None]
             return jnp.where(surfaces < count, surfaces, -1)
 
-        nearest = nearest_of(scene, probe, end_mm, pages=-(-count // size), page_at=page_at)
+        end_mm, nearest = nearest_of(scene, probe, end_mm, pages=-(-count // size), page_at=page_at)
         return Window(probe, end_mm, nearest, jnp.zeros(end_mm.shape, bool))
 
 
@@ -106,8 +110,8 @@ class IndexedSearch:
         start, stop = self.index.list_at(cell, probe.arc.position_mm.about(scene.axis))
 
         def page_at(number: jax.Array) -> jax.Array:
-            places = start + (number * _INDEX_PAGE + jnp.arange(_INDEX_PAGE, dtype=jnp.int32))[:, None]
+            places = (start + number)[None]
             return jnp.where(places < stop, lookup(self.index.surfaces, places), -1)
 
-        nearest = nearest_of(scene, probe, end_mm, pages=-(-jnp.max(stop - start) // _INDEX_PAGE), page_at=page_at)
+        end_mm, nearest = nearest_of(scene, probe, end_mm, pages=jnp.max(stop - start), page_at=page_at)
         return Window(probe, end_mm, nearest, jnp.zeros(end_mm.shape, bool))

@@ -90,8 +90,6 @@ def build_graph(
     batches: Iterable[Steps], modules: Geometry, *, axis: int, slots: int, vertex_split: tuple[int, int, int]
 ) -> Graph:
     """Counts the edges in any amount of data, a batch at a time. The first batch places the vertex bins."""
-    if min(slots, *vertex_split) < 1:
-        raise InputError("model.slots and every part of model.vertex_split must be at least 1")
     bins, ranges, targets = None, [], len(modules) + 1
     edges = np.zeros(0, np.int64)
     counts: np.ndarray = np.zeros(0)

@@ -81,7 +81,7 @@ class GuidedSearch:
         exact = self.fallback.look(scene, probe._replace(familiar=familiar))
         probe = exact.probe
         candidates, doubt = self._guesses(scene, probe.last)
-        guess = nearest_of(
+        guess_end_mm, guess = nearest_of(
             scene,
             probe,
             jnp.maximum(probe.arc.length_mm, exact.end_mm),
@@ -91,7 +91,7 @@ class GuidedSearch:
         alone = (guess.second_mm - guess.first_mm > 2 * CLEARANCE_MM) & (probe.held_mm < 0)  # False if none is hit.
         trusted = familiar & (doubt <= self.max_doubt) & alone
         # A track that leaves the world on the way to its guess ends there, even if its arc comes back.
-        within = guess.first_mm <= scene.stay_in_world_mm(probe.arc)
+        within = guess.first_mm <= jnp.minimum(guess_end_mm, scene.stay_in_world_mm(probe.arc))
         leaps = trusted & jnp.isinf(exact.nearest.first_mm) & within
         end_mm, nearest = choose(leaps, (guess.first_mm, guess), (exact.end_mm, exact.nearest))
         return Window(probe, end_mm, nearest, trusted & (nearest.surface == guess.surface))

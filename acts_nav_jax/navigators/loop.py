@@ -53,6 +53,8 @@ class Lanes(NamedTuple):
     step_mm: jax.Array  # The next Runge-Kutta step to try.
     crossings: jax.Array
     rounds: jax.Array
+    slabs: jax.Array  # How often material has acted.
+    owed_mm: jax.Array  # The thickness of a module that is crossed and has yet to act.
 
 
 class Log(NamedTuple):
@@ -77,7 +79,8 @@ def _start(track: jax.Array, columns: list[jax.Array], limit_mm: jax.Array) -> L
     zero = jnp.zeros_like(qop)
     arc = arcs.Arc(position_mm, direction, Vec(zero, zero, zero), Vec(zero, zero, zero), zero, zero)
     probe = Probe(arc, zero, State(jnp.full_like(track, -1), position_mm, direction, qop), zero - 1, zero > 0)
-    return Lanes(track, probe, qop, limit_mm, zero + arcs.MAX_STEP_MM / 4, jnp.zeros_like(track), jnp.zeros_like(track))
+    none = jnp.zeros_like(track)
+    return Lanes(track, probe, qop, limit_mm, zero + arcs.MAX_STEP_MM / 4, none, none, none, zero)
 
 
 def idle_lanes(count: int) -> Lanes:
@@ -114,17 +117,27 @@ def _decide(window: Window, *, stop_at_crossings: bool) -> tuple[jax.Array, jax.
 
 
 def _pass_through(scene: Scene, material: Material, lanes: Lanes, crossed: jax.Array) -> Lanes:
-    """Applies the material of the surface just crossed. Coincident modules count once."""
+    """Applies the material of the module just crossed. Coincident surfaces count once, after the last of them."""
     probe, arc = lanes.probe, lanes.probe.arc
+    thickness_mm = lookup(scene.thickness_mm, probe.last.surface)
+    if material.thickness_mm is not None:
+        thickness_mm = jnp.where(thickness_mm < 0, 0, material.thickness_mm)
+    owed_mm = jnp.maximum(lanes.owed_mm, jnp.where(crossed, thickness_mm, 0))
+    due = (owed_mm > 0) & (probe.held_mm < 0)
     patch = Patch.gather(scene.patches, probe.last.surface)
-    incidence = jnp.maximum(jnp.abs(height(patch, in_frame_of(patch, arc)).slope), _MIN_INCIDENCE)
-    crossed &= probe.held_mm < 0
-    path_mm = jnp.where(crossed, lookup(scene.thickness_mm, probe.last.surface) / incidence, 0)
+
+    def slope(direction: Vec) -> jax.Array:
+        return height(patch, in_frame_of(patch, arc._replace(direction=direction))).slope
+
+    path_mm = jnp.where(due, owed_mm / jnp.maximum(jnp.abs(slope(arc.direction)), _MIN_INCIDENCE), 0)
     direction, qop, stopped = interact(
-        material, arc.direction, lanes.qop, path_mm=path_mm, track=lanes.track, crossing=lanes.crossings
+        material, arc.direction, lanes.qop, path_mm=path_mm, track=lanes.track, crossing=lanes.slabs
     )
-    arc = arc._replace(direction=direction, length_mm=jnp.where(crossed, 0, arc.length_mm))
-    return lanes._replace(track=jnp.where(stopped, -1, lanes.track), probe=probe._replace(arc=arc), qop=qop)
+    # A grazing track that was kicked back would cross the module, and pay for it, a second time.
+    direction = choose(slope(direction) * slope(arc.direction) < 0, arc.direction, direction)
+    probe = probe._replace(arc=arc._replace(direction=direction, length_mm=jnp.where(due, 0, arc.length_mm)))
+    track, owed_mm = jnp.where(stopped, -1, lanes.track), jnp.where(due, 0, owed_mm)
+    return lanes._replace(track=track, probe=probe, qop=qop, owed_mm=owed_mm, slabs=lanes.slabs + due)
 
 
 def _round(scene: Scene, search: Search, material: Material | None, lanes: Lanes) -> tuple[Lanes, Log]:

@@ -88,6 +88,12 @@ class Navigator:
             guided = GuidedSearch(self.graph_ranker(), exact, 1.0, None)
         return exact if passive else guided  # Rankers know the modules only.
 
+    def _check_material(self, material: Material) -> None:
+        if not 0 < material.mass_gev < np.inf:
+            raise InputError("material.mass_gev must be finite and above 0")
+        if not 0 < (self.modules.thickness.max() if material.thickness_mm is None else material.thickness_mm) < np.inf:
+            raise InputError("the modules have no thickness, so material would do nothing; set material.thickness_mm")
+
     def navigate(
         self,
         position_mm: Any,
@@ -116,6 +122,8 @@ class Navigator:
         particles = make_particles(position_mm, direction, qop)
         if not 0 < turns <= MAX_TURNS or not (path_limit_mm is None or path_limit_mm > 0):
             raise InputError(f"turns must be above 0 and at most {MAX_TURNS:g}, and path_limit_mm above 0")
+        if material is not None:
+            self._check_material(material)
         surfaces, search = self._surfaces(passive), self.search(method, passive=passive)
         if isinstance(search, GuidedSearch) and (turns > HALF_TURN or path_limit_mm is not None):
             search = search.fallback  # Tracks that curl back inwards are unlike any that a ranker has seen.

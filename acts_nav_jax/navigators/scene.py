@@ -26,7 +26,7 @@ class Scene:
 
     patches: jax.Array  # For `Patch.gather`.
     local_frames: jax.Array
-    thickness_mm: jax.Array  # 0 for passive surfaces.
+    thickness_mm: jax.Array  # -1 for passive surfaces.
     field: Field
     world_mm: jax.Array  # `[3]`: radius, low end, high end.
     axis: int = dataclasses.field(metadata={"static": True})
@@ -64,7 +64,11 @@ class Scene:
 
 
 def make_scene(surfaces: Geometry, field: Field, world: World) -> Scene:
-    arrays = (pack(outlines_of(surfaces)), pack_local_frames(surfaces), surfaces.thickness * surfaces.sensitive)
+    arrays = (
+        pack(outlines_of(surfaces)),
+        pack_local_frames(surfaces),
+        np.where(surfaces.sensitive, surfaces.thickness, -1),
+    )
     patches, local_frames, thickness_mm, field, world_mm = jax.tree.map(
         lambda values: jax.device_put(np.asarray(values, np.float32)), (*arrays, field, np.array(world[1:]))
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from acts_nav_jax.propagation.fields import ConstantField, Field
+from acts_nav_jax.propagation.fields import ConstantField, Field, FieldMap
 from acts_nav_jax.vectors import Vec
 
 CURVATURE_PER_MM = 0.299792458e-3  # For 1 T and a q/p of 1 e/GeV.
@@ -14,6 +14,7 @@ MAX_ARC_MM = 4000.0
 MAX_STEP_MM = 300.0  # Of Runge-Kutta, whose error estimate cannot see what lies between its points.
 _MIN_STEP_MM = 0.05  # Accepted whatever its error, to get across a jump in the field.
 _STEP_TOLERANCE_MM = 1e-3
+_LEVER_MM = 50.0  # A short step's error of direction, as at a map's edge, counts as if carried this far.
 
 
 class Arc(NamedTuple):
@@ -70,12 +71,14 @@ def runge_kutta(
     The arc is the cubic with the step's position and direction at both ends. A rejected step has length zero.
     """
     start = helix(field, position_mm, direction, qop)
+    if isinstance(field, FieldMap):
+        step_mm = jnp.minimum(step_mm, field.longest_step_mm(position_mm, direction))
     h, k1 = jnp.minimum(step_mm, start.length_mm / 2), start.bend
     middle = _rotation(field, position_mm + (direction + k1 * (h / 4)) * (h / 2), qop)
     k2 = (direction + k1 * (h / 2)).cross(middle)
     k3 = (direction + k2 * (h / 2)).cross(middle)
     k4 = (direction + k3 * h).cross(_rotation(field, position_mm + (direction + k3 * (h / 2)) * h, qop))
-    error_mm = h * h * (k1 - k2 - k3 + k4).norm()  # The estimate of Lund et al., JINST 4 (2009) P04001.
+    error_mm = h * jnp.maximum(h, _LEVER_MM) * (k1 - k2 - k3 + k4).norm()  # Lund et al., JINST 4 (2009) P04001.
     scale = jnp.sqrt(jnp.sqrt(_STEP_TOLERANCE_MM / jnp.maximum(error_mm, 1e-20)))
     accepted = (error_mm <= 4 * _STEP_TOLERANCE_MM) | (h <= _MIN_STEP_MM)
     bend, twist = (k1 * 2 + k2 + k3 - k4) * (1 / 3), (k4 - k1) * (1 / h)

@@ -13,6 +13,8 @@ from acts_nav_jax.vectors import Vec
 from trackjax.fusion import once
 
 ON_SURFACE_MM = 1e-3  # A track that starts this near a surface has already crossed it.
+_ROUNDING = 2e-7  # Of a position in float32, which passes that beyond 5 m.
+_MAX_SAGITTA = 0.02  # In radii of a cylinder.
 
 
 class Height(NamedTuple):
@@ -58,6 +60,22 @@ def parabola_root(h: Height, sense: jax.Array) -> tuple[jax.Array, jax.Array]:
     return numerator / jnp.where(denominator == 0, 1e-30, denominator), steepness
 
 
+def sure_mm(patch: Patch, arc: Arc) -> jax.Array | None:
+    """Returns how far along the arc `crossings_mm` is sure to find each patch; None, for no limit, among planes.
+
+    The height over a cylinder is near a parabola only while the arc bends by much less than the radius. An arc that
+    is still far from the cylinder cannot reach it, however it bends.
+    """
+    if patch.round is None:
+        return None
+    position, _, bend, twist = in_frame_of(patch, arc)[:4]
+    radius_mm = patch.round.radius_mm
+    curvature = jnp.sqrt(bend.dot_xy(bend)) + jnp.sqrt(twist.dot_xy(twist)) * jnp.maximum(arc.length_mm, 0)
+    gap_mm = jnp.abs(jnp.sqrt(position.dot_xy(position)) - radius_mm)
+    nearly_straight_mm = jnp.sqrt(2 * _MAX_SAGITTA * radius_mm / (curvature + 1e-20))
+    return jnp.where(radius_mm > 0, jnp.maximum(0.9 * gap_mm, nearly_straight_mm), jnp.inf)
+
+
 def crossings_mm(
     patch: Patch, arc: Arc, *, limit_mm: jax.Array, travelled_mm: jax.Array, refinements: int = 2
 ) -> jax.Array:
@@ -77,7 +95,8 @@ def crossings_mm(
         s_mm += change_mm
     converged = jnp.abs(change_mm) <= 0.01 * limit_mm + 0.1  # What that last change left out is its cube.
     across_mm, along_mm = patch.margins_mm(local.after(s_mm).position_mm)
-    left_start = (travelled_mm + s_mm) * jnp.maximum(steepness, 0.01) > ON_SURFACE_MM
+    on_surface_mm = jnp.maximum(ON_SURFACE_MM, _ROUNDING * arc.position_mm.norm())
+    left_start = (travelled_mm + s_mm) * jnp.maximum(steepness, 0.01) > on_surface_mm
     on_arc = converged & (steepness > 0) & (s_mm > 0) & (s_mm <= limit_mm) & left_start
     return jnp.where(on_arc & (across_mm >= 0) & (along_mm >= 0), s_mm, jnp.inf)
 

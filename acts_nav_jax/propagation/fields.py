@@ -55,6 +55,15 @@ class FieldMap:
         per_mm = blend(0) / jnp.maximum(r_mm, 1e-6)
         return Vec(position_mm.x * per_mm, position_mm.y * per_mm, blend(1))
 
+    def longest_step_mm(self, position_mm: Vec, direction: Vec) -> jax.Array:
+        """Returns a step whose two ends and middle cannot all miss a part of the map."""
+        max_r_mm, min_z_mm, max_z_mm = self.limits_mm
+        r_per_mm, z_per_mm = (self.tesla.shape[0] - 1) / max_r_mm, (self.tesla.shape[1] - 1) / (max_z_mm - min_z_mm)
+        cell_mm = jax.lax.rsqrt(direction.dot_xy(direction) * r_per_mm**2 + (direction.z * z_per_mm) ** 2)
+        beyond_ends_mm = jnp.maximum(min_z_mm - position_mm.z, position_mm.z - max_z_mm)
+        gap_mm = jnp.maximum(jnp.sqrt(position_mm.dot_xy(position_mm)) - max_r_mm, beyond_ends_mm)
+        return jnp.where(gap_mm > 0, gap_mm + cell_mm / 4, 3 * cell_mm)
+
 
 def _checked_tesla(tesla: Any) -> np.ndarray:
     tesla = np.asarray(tesla, np.float32)

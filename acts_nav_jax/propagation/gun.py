@@ -12,6 +12,8 @@ def shoot(rng: np.random.Generator, count: int, gun: ConfigDict, *, soft_fractio
 
     A `soft_fraction` of them is flat in log pT instead, which fills in the few strongly bent tracks of a flat spectrum.
     """
+    if not np.isfinite(np.hstack(gun.values())).all():
+        raise InputError("every value in config.particles must be finite")
     if not 0 < gun.min_pt_gev <= gun.max_pt_gev or gun.min_eta > gun.max_eta or gun.min_phi > gun.max_phi:
         raise InputError("config.particles needs a pT above 0, and each minimum at or below its maximum")
     if len(gun.vertex_mm) != 3 or len(gun.vertex_sigma_mm) != 3 or min(gun.vertex_sigma_mm) < 0:

@@ -23,6 +23,7 @@ class Material:
 
     key: jax.Array
     mass_gev: float = MUON_MASS_GEV
+    thickness_mm: float | None = None  # Of every module, in place of the geometry's.
     scattering: bool = dataclasses.field(default=True, metadata={"static": True})
     energy_loss: bool = dataclasses.field(default=True, metadata={"static": True})
 

@@ -130,6 +130,11 @@ def test_shuffled_acts_hits_become_steps(shipped, tracks, tmp_path):
     order = np.random.default_rng(0).permutation(len(hits.qop))
     tables.write_table(tmp_path / "event-hits.csv", {name: values[order] for name, values in columns.items()})
     assert_steps_on_modules(read_steps(tmp_path, shipped.geometry)[0], tracks, shipped)
+    write_particles(tmp_path / "quiet-particles_simulated.csv", *start, particle_id=np.arange(9))
+    (tmp_path / "quiet-hits.csv").write_text(",".join(columns) + "\n")
+    assert read_steps(tmp_path, shipped.geometry)[0].track.max() == 17
+    with pytest.raises(InputError, match="one event's"):
+        read_steps(tmp_path, shipped.geometry, particles=tmp_path / "event-particles.csv")
 
 
 @pytest.mark.parametrize("year", [2021, 2026])

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from scipy.spatial.transform import Rotation
 
 import acts_nav_jax as nav
 from acts_nav_jax.geometry.extents import world_of
@@ -207,3 +208,39 @@ def test_a_looper_may_fill_the_log_many_times_but_not_for_ever(monkeypatch):
 def test_bad_calls_are_refused(shipped, change, message):
     with pytest.raises(InputError, match=message):
         shipped.navigate(**{"position_mm": [[0, 0, 0]], "direction": [[1, 0, 0]], "qop": [1.0]} | change)
+
+
+@pytest.mark.parametrize("method", ["exact", "oracle"])
+def test_tracks_aimed_from_afar_at_tilted_cylinders_of_any_size_hit_them(method):
+    rng, radii_mm = np.random.default_rng(0), np.geomspace(2, 500, 16)
+    turns = Rotation.from_quat(rng.normal(size=(16, 4))).as_matrix()
+    rows = [
+        ("Cylinder", rng.uniform(-800, 800, 3), turn, (r, 400, np.pi, 0))
+        for r, turn in zip(radii_mm, turns, strict=True)
+    ]
+    geometry, starts, aims = detectors.build(rows, world=nav.World(2, 9000, -9000, 9000)), [], []
+    while len(aims) < 3000:
+        row, phi, direction = (
+            rng.integers(16),
+            rng.uniform(0, 7),
+            Rotation.from_quat(rng.normal(size=4)).apply([0, 0, 1]),
+        )
+        outward = turns[row] @ [np.cos(phi), np.sin(phi), 0]
+        if abs(outward @ direction) > 0.2:
+            point = geometry.center[row] + radii_mm[row] * outward + rng.uniform(-390, 390) * turns[row][:, 2]
+            qop, path_mm = rng.choice([-1, 1]) / np.exp(rng.uniform(np.log(0.3), np.log(30))), rng.uniform(1, 1500)
+            starts.append((*slow.helix(point, direction, qop, BZ, -path_mm), qop))
+            aims.append((geometry.geometry_id[row], path_mm))
+    hits = nav.Navigator(geometry, nav.constant_field()).navigate(*zip(*starts, strict=True), method=method)
+    ids, paths_mm = (np.array(values)[hits.track] for values in zip(*aims, strict=True))
+    on_target = (hits.geometry_id == ids) & (np.abs(hits.path_mm - paths_mm) < 0.01)
+    np.testing.assert_array_equal(hits.track[on_target], np.arange(3000))
+
+
+def test_a_restart_does_not_repeat_its_surface_far_from_the_origin():
+    tilt = Rotation.from_rotvec([0.3, 0.2, 0]).as_matrix()
+    geometry = detectors.build([("Rectangle", (0, 0, z), tilt, (-900, -900, 900, 900)) for z in (89_000, 90_000)])
+    navigator, count = nav.Navigator(geometry, nav.constant_field(0, 0, 0)), 500
+    position = np.random.default_rng(0).uniform(-300, 300, (count, 3))
+    hits = navigator.navigate(position, np.tile([0, 0, 1], (count, 1)), np.zeros(count))
+    np.testing.assert_array_equal(np.diff(navigator.navigate(*hits[2:5]).offsets), [1, 0] * count)

@@ -113,3 +113,22 @@ def test_kinks_depend_on_the_key_and_not_on_the_batch(slabs):
 def test_slow_particles_stop_and_neutral_ones_pass_untouched(slabs):
     assert through(slabs, 1 / 0.01, 1).position_mm.tolist() == [[0, 0, pytest.approx(100)]]
     np.testing.assert_allclose(through(slabs, 0.0, 1).position_mm, [[0, 0, 100], [0, 0, 200]], atol=1e-4)
+
+
+def test_a_short_magnet_bends_every_track_alike_wherever_it_starts():
+    r, z = (values.ravel() for values in np.meshgrid([0, 500], [1000, 1100]))
+    plane = detectors.build([("Rectangle", (0, 0, 2000), np.eye(3), (-900, -900, 900, 900))])
+    direction, qop = np.array([0.1, 0, 1]) / np.hypot(0.1, 1), np.ones(301)
+    position = np.linspace(0, 300, 301)[:, None] * direction
+    hits = nav.Navigator(plane, nav.field_map(r, z, 0 * r, 0 * r + 2)).navigate(position, [direction] * 301, qop)
+    point, tangent = slow.helix(1000 * direction / direction[2], direction, 1.0, (0, 0, 2), 100 / direction[2])
+    np.testing.assert_allclose(hits.position_mm - point, np.tile(900 * tangent / tangent[2], (301, 1)), atol=0.1)
+
+
+def test_material_acts_alike_whether_or_not_passive_surfaces_are_reported(shipped):
+    particles = detectors.particles(0, 300, spread_mm=1, min_gev=1)
+    silicon = nav.Material(jax.random.key(0), thickness_mm=0.5)
+    plain, everything = (shipped.navigate(*particles, material=silicon, passive=passive) for passive in (False, True))
+    scores = crossing_metrics(plain, everything)
+    assert scores["missed"] == 0 and scores["error_99_percent_mm"] < 0.01
+    assert crossing_metrics(plain, shipped.navigate(*particles))["error_99_percent_mm"] > 1

@@ -58,8 +58,9 @@ def test_it_finds_known_slopes_and_a_resumed_run_repeats_an_unbroken_one(tmp_pat
 def test_a_workdir_refuses_other_settings_and_a_second_writer(tmp_path):
     with workdirs.claim(tmp_path, settings()), pytest.raises(InputError, match="another run"):
         fit(tmp_path, settings())
-    with pytest.raises(InputError, match=r"train.steps \(300 then, 5 now\)"):
-        fit(tmp_path, settings(steps=5))
+    fit(tmp_path, settings(steps=5))  # The first run left nothing to lose.
+    with pytest.raises(InputError, match=r"train.steps \(5 then, 300 now\)"):
+        fit(tmp_path, settings())
 
 
 def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path):
