@@ -3,9 +3,11 @@
     python -m experiments.benchmark_electrons [--geant4=DIR]
 
 DIR holds the Geant4 program `electrons` and its `env.sh`, as ../shared/peers/geant4/setup.sh builds them. With it,
-Geant4 is timed in the same run; without it, its figure from one AMD EPYC core is quoted.
+Geant4 is timed in the same run; without it, its figure from one AMD EPYC core is quoted. If Geant4's track shapes are
+at hand (--shapes), ours are compared with them first.
 """
 
+import json
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -16,9 +18,13 @@ from absl import app, flags
 
 import gammatpc_jax
 from experiments.timing import cpu_seconds
+from gammatpc_jax.transport.shapes import shape_statistics
 from trackjax.report import as_text
 
 _GEANT4 = flags.DEFINE_string("geant4", None, "the folder of the Geant4 peer")
+_SHAPES = flags.DEFINE_string(
+    "shapes", str(Path(__file__).parents[2] / "shared/reference/argon/geant4_summary.json"), "Geant4's track shapes"
+)
 _TRACKS = flags.DEFINE_list("tracks", ["1000", "50000"], "how many tracks in one call")
 
 _ENERGY_KEV, _DRIFT_MM = 1000, 50.0
@@ -31,6 +37,18 @@ def _geant4_tracks_per_cpu_s(folder: Path) -> float:
     script = f'. "$0/env.sh" && "$0/electrons" pen 10 1 7 - {_ENERGY_KEV}:3000'
     output = subprocess.run(["sh", "-c", script, folder.resolve()], capture_output=True, text=True, check=True).stdout
     return float(next(line for line in output.splitlines() if line.startswith("RATE")).split()[-1])
+
+
+def _shape_rows(path: Path) -> list[dict[str, Any]]:
+    rows: dict[str, dict[str, Any]] = {}
+    for energy, theirs in json.loads(path.read_bytes())["energies_keV"].items():
+        tracks = gammatpc_jax.simulate_tracks(jax.random.key(1), np.full(100_000, float(energy)))
+        for name, ours in shape_statistics(tracks).items():
+            if name in theirs:
+                value, error = theirs[name]
+                cell = f"{100 * (ours / value - 1):+.1f} ± {100 * error / value:.1f}"
+                rows.setdefault(name, {"statistic": name})[f"{energy} keV"] = cell
+    return list(rows.values())
 
 
 def _rows(count: int, geant4: tuple[str, float]) -> list[dict[str, Any]]:
@@ -52,6 +70,8 @@ def _rows(count: int, geant4: tuple[str, float]) -> list[dict[str, Any]]:
 
 
 def main(_: list[str]) -> None:
+    if Path(_SHAPES.value).is_file():
+        print(f"Ours over Geant4's, in %, with its error\n{as_text(_shape_rows(Path(_SHAPES.value)))}\n")
     if _GEANT4.value:
         geant4 = "Geant4, this run", _geant4_tracks_per_cpu_s(Path(_GEANT4.value))
     else:

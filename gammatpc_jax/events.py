@@ -223,6 +223,10 @@ class Heads:
     def __len__(self) -> int:
         return len(self.event)
 
+    @property
+    def has_signal(self) -> np.ndarray:
+        return ~np.isin(self.status, ["empty", "no_signal"])
+
     def select(self, events: np.ndarray) -> "Heads":
         """Returns the events at these indices."""
         return jax.tree.map(lambda array: array[events], self)

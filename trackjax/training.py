@@ -118,6 +118,7 @@ def train(
     batch_at: Callable[[int], PyTree],
     inputs: dict[str, Any] | None = None,
     members: int = 1,
+    start: PyTree = None,
 ) -> Trained:
     """Minimises the mean of `loss`, resuming from `workdir` if it holds part of the same run.
 
@@ -131,6 +132,7 @@ def train(
         inputs: whatever else decides the result; a resumed run must match it, as it must match `config`.
         members: above 1, trains an ensemble as one `vmap`. `init` and `loss` still see one member; the result gains a
             first axis, and batches are `[batch, members, ...]`.
+        start: parameters to go on from, in place of fresh ones.
     """
     settings, workdir = config.train, Path(workdir).resolve()
     if min(settings.steps, settings.batch_size, settings.log_every_steps) < 1:
@@ -149,19 +151,21 @@ def train(
     def take_step(state: PyTree, batch: PyTree, step: jax.Array) -> Any:
         return one_step(state, batch, jax.random.fold_in(step_key, step))
 
-    def fresh_member(key: jax.Array) -> PyTree:
-        params = init(key)
+    def fresh_member(key: jax.Array, given: PyTree) -> PyTree:
+        params = init(key) if given is None else given
         return {"params": params, "optimizer": optimizer.init(params)}
 
-    def fresh_state(key: jax.Array) -> PyTree:
-        return fresh_member(key) if members == 1 else jax.vmap(fresh_member)(jax.random.split(key, members))
+    def fresh_state(key: jax.Array, given: PyTree) -> PyTree:
+        if members == 1:
+            return fresh_member(key, given)
+        return jax.vmap(fresh_member)(jax.random.split(key, members), given)
 
     options = ocp.CheckpointManagerOptions(max_to_keep=2, enable_async_checkpointing=False)
     with (
         workdirs.claim(workdir, config, inputs),
         ocp.CheckpointManager(workdir / "checkpoints", options=options) as manager,
     ):
-        state, history = _restore(manager, jax.jit(fresh_state, out_shardings=replicated)(init_key))
+        state, history = _restore(manager, jax.jit(fresh_state, out_shardings=replicated)(init_key, start))
         done, saved_at_s, pending = manager.latest_step() or 0, time.monotonic(), []
         with tqdm(total=settings.steps, initial=done, desc="training", unit="step", mininterval=1.0) as progress:
             for step in range(done + 1, settings.steps + 1):

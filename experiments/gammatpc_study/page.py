@@ -17,7 +17,7 @@ from trackjax.report import Section, as_text, write_report
 
 def _seen(result: Result) -> tuple[Heads, Truth]:
     """Leaves out events flagged as lost, whose error is the size of the noise window, and energies that mostly are."""
-    seen, energy_keV = ~np.isin(result.test.status, ["no_signal", "empty"]), truth_of(result.sample.test).energy_keV
+    seen, energy_keV = result.test.has_signal, truth_of(result.sample.test).energy_keV
     for energy in np.unique(energy_keV):
         seen[energy_keV == energy] &= seen[energy_keV == energy].mean() > 0.5
     rows = np.flatnonzero(seen)

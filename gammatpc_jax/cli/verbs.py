@@ -18,6 +18,7 @@ command = Command(
 Workdir = Annotated[Path, "folder for the model and checkpoints; the same command resumes an unfinished run"]
 OwnTracks = Annotated[Path | None, "your own tracks (HDF5, or a PENELOPE folder) in place of simulated ones"]
 ModelFolder = Annotated[Path | None, "a trained model's folder; the shipped model if not given"]
+Start = Annotated[Path | None, "a model whose network and weights to go on from"]
 TruthTable = Annotated[Path | None, "the truth's table, as `readout --truth` writes it"]
 Seed = Annotated[int | None, "random seed; config.seed if not given"]
 
@@ -42,7 +43,7 @@ def _print_scores(metrics: dict[str, Any]) -> None:
 
 
 @command.verb(example="gammatpc run --workdir=runs/argon")
-def run(*, config: Any, workdir: Workdir, tracks: OwnTracks = None) -> None:
+def run(*, config: Any, workdir: Workdir, tracks: OwnTracks = None, start: Start = None) -> None:
     """Simulates, trains, calibrates and evaluates; writes the model, metrics.json and report.html."""
     from gammatpc_jax.reconstruction import held_out
     from gammatpc_jax.report import evaluate_model
@@ -51,7 +52,7 @@ def run(*, config: Any, workdir: Workdir, tracks: OwnTracks = None) -> None:
     if config.calibration.events:
         held_out.check_calibration(config)
     voxels = held_out.make_test_voxels(config, lib.Detector(**config.detector), own.test)
-    model, history = lib.train_model(config, workdir, own.training)
+    model, history = lib.train_model(config, workdir, own.training, start=lib.load_model(start) if start else None)
     if own.calibration if tracks else config.calibration.events:
         model = held_out.calibrate(config, model, own.calibration)
         model.save(workdir)
@@ -110,9 +111,10 @@ def train(
     tracks: OwnTracks = None,
     voxels: Annotated[Path | None, "your own voxels, to go through in epochs as they are"] = None,
     truth: TruthTable = None,
+    start: Start = None,
 ) -> None:
     """Trains a model for the detector of config.detector."""
-    lib.train_model(config, workdir, _own_events(tracks, voxels, truth))
+    lib.train_model(config, workdir, _own_events(tracks, voxels, truth), start=lib.load_model(start) if start else None)
     print(f"Wrote the model to {workdir}")
 
 

@@ -57,9 +57,9 @@ class Calibration(NamedTuple):
         return energy * (len(self.drift_edges_mm) + 1) + np.searchsorted(self.drift_edges_mm, heads.head_mm[:, 2])
 
     def apply(self, heads: Heads) -> Heads:
-        """Returns the same estimates with calibrated regions. An empty event has no bin, and stays as it is."""
+        """Returns the same estimates with calibrated regions. Those of lost events stay as wide as they are."""
         bins, regions = self.bins_of(heads), dataclasses.asdict(dataclasses.replace(heads, mixture=None))
-        measured = heads.status != "empty"
+        measured = heads.has_signal
         for name, factor in self.factors.items():
             regions[name][measured] *= factor[bins[measured]]
         for narrow, wide in _REGIONS:
@@ -71,9 +71,9 @@ class Calibration(NamedTuple):
 
 def fit_calibration(heads: Heads, truth: Truth, *, energy_bins: int, drift_bins: int) -> Calibration:
     """Returns the calibration of these uncalibrated predictions, of events that the model was not trained on."""
-    measured = heads.status != "empty"
+    measured = heads.has_signal
     if min(energy_bins, drift_bins, measured.sum()) < 1:
-        raise InputError("calibration needs at least one bin of energy and of drift, and events with voxels")
+        raise InputError("calibration needs at least one bin of energy and of drift, and events with a signal")
     edges = _inner_edges(heads.energy_keV[measured], energy_bins), _inner_edges(heads.head_mm[measured, 2], drift_bins)
     spans = np.quantile([truth.energy_keV, truth.drift_mm], [0, 1], axis=1).T
     calibration, sizes = Calibration(*edges, spans, {}), vars(heads)

@@ -10,8 +10,9 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from gammatpc_jax.config import get_config
 from gammatpc_jax.detector import Detector
-from gammatpc_jax.events import Tracks, Voxels, arrays_of
+from gammatpc_jax.events import Tracks, Voxels
 from gammatpc_jax.reconstruction import examples
 from gammatpc_jax.reconstruction.checks import check_voxels
 from gammatpc_jax.reconstruction.clusters import MAX_EVENTS
@@ -43,7 +44,7 @@ class Batches:
     """Each step's batch, from the step's number alone. A round is a block of fresh events, or an epoch of voxels."""
 
     def __init__(self, config: ConfigDict, encoder: Encoder, own: Tracks | Voxels | None, *, members: int) -> None:
-        self._config, self._encoder, self._own, self._members = config, encoder, own, members
+        self._config, self._encoder, self._own, self.members = config, encoder, own, members
         size = config.train.batch_size
         if isinstance(own, Voxels):
             self._fixed = examples.examples_of(own, Detector(**config.detector), encoder)
@@ -61,17 +62,17 @@ class Batches:
             key = jax.random.fold_in(examples.stream_key(config, examples.TRAINING_STREAM), number)
             pool, pool_number = examples.fresh_examples(key, config, self._encoder, count, self._own), number
         rows = pool.rows[:, None]
-        if self._members > 1:  # Each member keeps one resample of a pool, through all its epochs.
-            rows = np.random.default_rng([config.seed, 0, pool_number]).choice(pool.rows, (len(rows), self._members))
+        if self.members > 1:  # Each member keeps one resample of a pool, through all its epochs.
+            rows = np.random.default_rng([config.seed, 0, pool_number]).choice(pool.rows, (len(rows), self.members))
         if isinstance(self._own, Voxels):
             rows = np.random.default_rng([config.seed, 1, number]).permutation(rows)
-        return pool._replace(rows=np.resize(rows, (count, self._members)))
+        return pool._replace(rows=np.resize(rows, (count, self.members)))
 
     def __call__(self, step: int) -> tuple[Views, Labels]:
         number, place = divmod(step, self._steps_per_round)
         *pool, rows = self._round(number)
-        rows = rows.reshape(self._steps_per_round, -1, self._members)[place]
-        views, labels = jax.tree.map(lambda a: a.take(rows if self._members > 1 else rows[:, 0], axis=0), pool)
+        rows = rows.reshape(self._steps_per_round, -1, self.members)[place]
+        views, labels = jax.tree.map(lambda a: a.take(rows if self.members > 1 else rows[:, 0], axis=0), pool)
         return self._encoder.trim(views), labels
 
 
@@ -82,14 +83,14 @@ def _fit(
     batches: Batches,
     *,
     arguments: Callable[[Views, Labels], tuple[Any, ...]],
-    inputs: dict[str, Any],
-    members: int,
+    **options: Any,
 ) -> tuple[dict[str, Any], training.History]:
-    """Returns the Flax variables that minimise `network.loss(*arguments(*batch))`."""
+    """Returns the Flax variables that minimise `network.loss(*arguments(*batch))`; `options` go to the loop."""
+    members = batches.members
 
     def run(params: Any, batch: Any, key: jax.Array) -> Any:
-        options = {"rngs": {"dropout": key}, "mutable": ["batch_stats"], "method": network.loss}
-        return network.apply(params, *arguments(*batch), **options)
+        given = arguments(*batch)
+        return network.apply(params, *given, rngs={"dropout": key}, mutable=["batch_stats"], method=network.loss)
 
     # Before the workdir is claimed, so that settings that cannot be simulated leave no trace.
     first = jax.tree.map(lambda array: array[:, 0] if members > 1 else array, batches(0))
@@ -99,8 +100,8 @@ def _fit(
         init=lambda key: {"params": network.init(key, *arguments(*first), method=network.loss)["params"]},
         loss=lambda *given: run(*given)[0],
         batch_at=batches,
-        inputs=inputs,
         members=members,
+        **options,
     )
 
     # Batch normalisation gets its statistics from the finished weights; a running mean would lag behind a short run.
@@ -115,25 +116,43 @@ def _fit(
     return trained.params | jax.tree.map(lambda *values: np.mean(values, axis=0), *measured), trained.history
 
 
-def _span(values: Any) -> tuple[float, float]:
-    return float(np.min(values)), float(np.max(values))
+def _spans(config: ConfigDict, own: Tracks | Voxels | None) -> list[tuple[float, float]]:
+    """Returns the range of the training events' energies, and of their drifts."""
+    energies_keV, drifts_mm = config.data.energy_knots_keV, config.data.drift_knots_mm
+    if isinstance(own, Tracks):
+        energies_keV = own.energy_keV
+    elif own and own.truth:
+        energies_keV, drifts_mm = own.truth.energy_keV, own.truth.drift_mm
+    return [(float(np.min(values)), float(np.max(values))) for values in (energies_keV, drifts_mm)]
+
+
+def _inputs(own: Tracks | Voxels | None, start: Any) -> dict[str, str]:
+    numbers = [array for array in jax.tree.leaves(own) if np.asarray(array).dtype != object]
+    given = {"tracks_sha256": numbers, "start_sha256": jax.tree.leaves(start)}
+    return {name: workdirs.digest(map(np.asarray, arrays)) for name, arrays in given.items() if arrays}
+
+
+def _with_network_of(start: Model, config: ConfigDict) -> ConfigDict:
+    if config.model.to_dict() not in (get_config().model.to_dict(), start.config.model.to_dict()):
+        raise InputError("training that goes on from a model keeps its network, so leave config.model as it is")
+    config = config.copy_and_resolve_references()
+    config.model = start.config.model
+    return config
 
 
 def train_model(
-    config: ConfigDict, workdir: str | Path, own: Tracks | Voxels | None = None
+    config: ConfigDict, workdir: str | Path, own: Tracks | Voxels | None = None, *, start: Model | None = None
 ) -> tuple[Model, training.History]:
-    """Trains on freshly simulated tracks, or on `own`, and saves the model in `workdir`. An unfinished run resumes."""
+    """Trains on freshly simulated tracks, or on `own`, and saves the model in `workdir`. An unfinished run resumes.
+
+    Given a model to `start` from, it takes that one's network and weights, but not its calibration.
+    """
     _check(config, own)
-    workdir = Path(workdir)
-    predictor = make_predictor(config)
-    network, members = predictor.network, predictor.members
-    truth = own.truth if isinstance(own, Voxels) else None
-    given = [
-        values for record in (own, truth) if record for values in arrays_of(record).values() if values.dtype != "O"
-    ]
-    inputs = {} if own is None else {"tracks_sha256": workdirs.digest(given)}
-    batches = Batches(config, network.encoder, own, members=members)
-    variables, history = _fit(config, workdir, network, batches, arguments=lambda *b: b, inputs=inputs, members=members)
+    config, workdir = _with_network_of(start, config) if start else config, Path(workdir)
+    predictor, weights = make_predictor(config), {"params": start.variables["params"]} if start else None
+    network, inputs = predictor.network, _inputs(own, weights)
+    batches = Batches(config, network.encoder, own, members=predictor.members)
+    variables, history = _fit(config, workdir, network, batches, arguments=lambda *b: b, inputs=inputs, start=weights)
 
     if config.model.direction_steps > 0:
         second = config.copy_and_resolve_references()
@@ -145,15 +164,9 @@ def train_model(
             Batches(second, network.encoder, own, members=1),
             arguments=lambda views, labels: (views, expected_head(predictor.locate(located, views)), labels),
             inputs=inputs,
-            members=1,
         )
 
-    energies_keV = (
-        truth.energy_keV if truth else own.energy_keV if isinstance(own, Tracks) else config.data.energy_knots_keV
-    )
-    model = Model(
-        config, variables, _span(energies_keV), _span(truth.drift_mm if truth else config.data.drift_knots_mm)
-    )
     if not model_path(workdir).exists():  # One that is there is this run's, and may have been calibrated since.
-        model.save(workdir)
+        energy_range_keV, drift_range_mm = _spans(config, own)
+        Model(config, variables, energy_range_keV, drift_range_mm).save(workdir)
     return load_model(workdir), history

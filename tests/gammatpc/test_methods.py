@@ -165,3 +165,14 @@ def test_impossible_models_are_refused(tmp_path, model, message):
     with pytest.raises(InputError, match=message):
         train_model(settings(**model), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_training_can_go_on_from_a_model(tmp_path, voxels):
+    config = get_config()
+    config.train.update(steps=3, batch_size=32, learning_rate=1e-6)
+    shipped = load_model()
+    tuned, _ = train_model(config, tmp_path, voxels, start=shipped)
+    assert tuned.calibration is None and not tuned.has_weights_of(shipped)
+    np.testing.assert_allclose(tuned.predict(voxels).head_mm, shipped.predict(voxels).head_mm, atol=0.02)
+    with pytest.raises(InputError, match="keeps its network"):
+        train_model(settings(), tmp_path / "other", voxels, start=shipped)
