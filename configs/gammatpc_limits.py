@@ -1,4 +1,4 @@
-"""How much the voxels say of a head: models that need only know 50 mm of drift. docs/electron-results.md has the scores.
+"""How much the voxels say of a head: models for one energy at 50 mm. docs/electron-results.md has the scores.
 
     gammatpc run --config=configs/gammatpc_limits.py:VARIANT --workdir=runs/VARIANT
 

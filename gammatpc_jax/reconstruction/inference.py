@@ -128,13 +128,14 @@ class Model:
         if self.calibration:  # Its factors say nothing of other energies and drifts than it saw.
             spans = spans.clip(self.calibration.spans[:, :1], self.calibration.spans[:, 1:])
         (lowest_keV, highest_keV), drifts_mm = spans
-        # The track's brightest voxel, which gives `drift_mm`, can be a track's length from its head.
-        drift_mm, slack_mm = clusters.origin_mm[:, 2], 1 + energy_keV / 500
+        # The track's brightest voxel, which gives `drift_mm`, can be a track's length from its head; noise, a window's.
+        drift_mm, is_lost = clusters.origin_mm[:, 2], (lost > NO_SIGNAL_CHANCE) | (charge_e < self.detector.threshold_e)
+        slack_mm = 1 + energy_keV / 500 + is_lost * self.detector.noise_window_voxels * self.detector.pitch_mm
         reasons = {
             "empty": np.diff(clusters.offsets) == 0,
-            "no_signal": (lost > NO_SIGNAL_CHANCE) | (charge_e < self.detector.threshold_e),
-            "several_tracks": clusters.has_rival,
             "drift_out_of_range": (drift_mm < drifts_mm[0] - slack_mm) | (drift_mm > drifts_mm[-1] + slack_mm),
+            "no_signal": is_lost,
+            "several_tracks": clusters.has_rival,
             "energy_out_of_range": (energy_keV < lowest_keV / _ENERGY_MARGIN)
             | (energy_keV > highest_keV * _ENERGY_MARGIN),
         }
