@@ -3,7 +3,7 @@
     python -m experiments.gammatpc_study --config=configs/gammatpc_study.py:VARIANT --workdir=runs/study
 
     paper  the paper's budgets, for an accelerator: 200 epochs, 20 for the direction, 1,500 for the final model
-    cpu    the same data with few epochs, in about two CPU-hours; docs/electron-study.md has its results
+    cpu    the same data with few epochs, in about 90 CPU-minutes; docs/electron-study.md has its results
     smoke  a few steps of each figure's models, for tests
 
 To compare a method or a network of your own, add an entry to `config.runs`. A run's own `model` and

@@ -1,6 +1,8 @@
 """The pytrees that pass between the stages. Ragged ones give item `i` the rows `offsets[i]:offsets[i + 1]`."""
 
 import dataclasses
+import functools
+import sys
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -18,11 +20,16 @@ DEPOSIT_FIELDS = ("xyz_mm", "edep_keV", "from_photon", "length_mm", "electrons")
 _VECTOR_FIELDS = ("xyz_mm", "direction", "end_mm", "head_mm")
 
 
+@functools.cache
 def tfp_distributions() -> Any:
     """Imports TensorFlow Probability, which takes seconds, on demand."""
-    with jax.ensure_compile_time_eval():  # The first call may come from inside `jit`, and the import makes constants.
-        from tensorflow_probability.substrates.jax import distributions
-
+    # If it finds TensorFlow imported, it loads its TensorFlow half too, which fails without tf-keras.
+    hidden = {name: sys.modules.pop(name) for name in {"tensorflow"} & sys.modules.keys()}
+    try:
+        with jax.ensure_compile_time_eval():  # The call may come from inside `jit`, and the import makes constants.
+            from tensorflow_probability.substrates.jax import distributions
+    finally:
+        sys.modules.update(hidden)
     return distributions
 
 
