@@ -3,7 +3,7 @@
     gammatpc run --config=configs/gammatpc_limits.py:VARIANT --workdir=runs/VARIANT
 
     specialist  only 300 keV, and an exactly known gain and diffusion
-    large       the specialist with 13 times the weights
+    large       the specialist with 12 times the weights
     noise_free  the specialist with no electronic noise and a threshold of one electron
 
 Add `,1000` to a variant for 1 MeV.

@@ -91,7 +91,7 @@ def test_every_crossing_of_acts_is_found_and_every_other_is_real(shipped, acts_f
 def test_every_crossing_of_acts_is_found_in_its_solenoid(acts_files):
     start, truth = nav.read_tracks(acts_files / "tracks_solenoid.h5").tracks
     navigator = nav.load_navigator(field=nav.solenoid())
-    hits = navigator.navigate(*start)
+    hits, geometry = navigator.navigate(*start), navigator.geometry
     scores = crossing_metrics(truth, hits)
     assert scores["missed"] == scores["out_of_order"] == 0
     assert scores["extra"] <= 2
@@ -103,6 +103,8 @@ def test_every_crossing_of_acts_is_found_in_its_solenoid(acts_files):
         own = hits.take(np.array([track]))
         exact_mm = slow.in_map(navigator.field, *start.take(track), own.path_mm)
         np.testing.assert_allclose(own.position_mm, exact_mm, atol=0.03)
+        for row, point_mm in zip(geometry.rows_of(own.geometry_id), exact_mm, strict=True):
+            assert slow.margin(geometry.shape[row], geometry.bounds[row], *slow.to_local(geometry, row, point_mm)) > 0
 
 
 def test_a_track_restarted_on_a_surface_gives_the_rest_of_its_crossings(shipped):
