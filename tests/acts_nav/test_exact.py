@@ -104,7 +104,8 @@ def test_every_crossing_of_acts_is_found_in_its_solenoid(acts_files):
         exact_mm = slow.in_map(navigator.field, *start.take(track), own.path_mm)
         np.testing.assert_allclose(own.position_mm, exact_mm, atol=0.03)
         for row, point_mm in zip(geometry.rows_of(own.geometry_id), exact_mm, strict=True):
-            assert slow.margin(geometry.shape[row], geometry.bounds[row], *slow.to_local(geometry, row, point_mm)) > 0
+            local_mm = slow.to_local(geometry, row, point_mm)
+            assert slow.margin(geometry.shape[row], geometry.bounds[row], *local_mm) > -1e-3  # An edge's micrometre.
 
 
 def test_a_track_restarted_on_a_surface_gives_the_rest_of_its_crossings(shipped):
