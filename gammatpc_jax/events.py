@@ -17,7 +17,7 @@ from trackjax.errors import InputError
 Tree = TypeVar("Tree")
 Array = Any  # NumPy's at the edges, JAX's inside a network.
 DEPOSIT_FIELDS = ("xyz_mm", "edep_keV", "from_photon", "length_mm", "electrons")
-_VECTOR_FIELDS = ("xyz_mm", "direction", "end_mm", "head_mm")
+_VECTOR_FIELDS = ("xyz_mm", "direction", "end_mm", "head_mm", "sigma_mm")
 
 
 @functools.cache
@@ -44,7 +44,8 @@ def concatenate(parts: Sequence[Tree]) -> Tree:
     return parts[0] if len(parts) == 1 else jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
 
-def _check_numbers(name: str, array: np.ndarray, rows: int) -> None:
+def check_numbers(name: str, array: np.ndarray, rows: int) -> None:
+    """Raises unless the field `name` is `rows` finite numbers, or vectors if that is its kind."""
     shape = (rows, 3) if name in _VECTOR_FIELDS else (rows,)
     if array.shape != shape or array.dtype.kind not in "biuf":
         raise InputError(f"{name} must be numbers of shape {shape}, not {array.dtype} of shape {array.shape}")
@@ -96,7 +97,7 @@ class Tracks:
             raise InputError("there are no tracks")
         ragged.check_offsets(arrays.pop("offsets"), items=tracks, rows=deposits)
         for name, array in arrays.items():
-            _check_numbers(name, array, deposits if name in DEPOSIT_FIELDS else tracks)
+            check_numbers(name, array, deposits if name in DEPOSIT_FIELDS else tracks)
             if name not in _VECTOR_FIELDS and (array < 0).any():
                 raise InputError(f"{name} is negative in row {np.argmax(array < 0)}")
         if (np.abs(np.linalg.norm(self.direction, axis=1) - 1) > 0.01).any():
@@ -148,9 +149,9 @@ class Voxels:
             raise InputError("there are no events")
         ragged.check_offsets(np.asarray(self.offsets), items=np.size(self.event), rows=np.size(self.charge_e))
         for name, array in (("xyz_mm", self.xyz_mm), ("charge_e", self.charge_e)):
-            _check_numbers(name, np.asarray(array), np.size(self.charge_e))
+            check_numbers(name, np.asarray(array), np.size(self.charge_e))
         for name, array in arrays_of(self.truth).items() if self.truth else ():
-            _check_numbers(name, array, len(self))
+            check_numbers(name, array, len(self))
 
     def dense(self, size: int = 30, *, pitch_mm: float | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Returns images `[events, size, size, size]`, and the centre of each one's voxel 0 `[events, 3]` in mm.

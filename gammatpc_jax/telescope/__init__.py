@@ -1,0 +1,1 @@
+"""From gamma-ray sources to a sky image: photons, measured sites, their order, and pointing."""
