@@ -1,26 +1,32 @@
 """Turns typed functions into the verbs of an absl program.
 
 A verb's positional parameters are its arguments, its keyword-only parameters are its flags, and one named `config`
-receives `--config=FILE[:variant]` with its `--config.a.b=value` overrides. Nothing here imports JAX until a verb
-runs, which keeps `--help` fast; verbs import what they need in their bodies for the same reason.
+receives `--config=FILE[:variant]` with its `--config.a.b=value` overrides; `config_file` receives where that came from.
+Nothing here imports JAX until a verb runs, which keeps `--help` fast; verbs import what they need in their bodies for
+the same reason.
 """
 
+import contextlib
 import dataclasses
 import inspect
 import os
 import sys
+import tempfile
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import platformdirs
 from absl import flags
 
+from trackjax import hosts
 from trackjax.errors import InputError
 
 VerbFunction = TypeVar("VerbFunction", bound=Callable[..., None])
 
+_NOT_FLAGS = ("config", "config_file")
+_ON_ALL_HOSTS = ("run", "train")  # Each task of a job does any other verb on its own.
 _DEFINE_BY_TYPE: dict[Any, Callable[..., Any]] = {
     bool: flags.DEFINE_boolean,
     float: flags.DEFINE_float,
@@ -42,7 +48,7 @@ class _Parameter:
     def usage(self) -> str:
         if self.positional:
             return self.name.upper() if self.required else f"[{self.name.upper()}]"
-        return f"--{self.name}" if self.default is None else f"--{self.name}={self.default}"
+        return f"--{self.name}" if self.default is None or self.default is False else f"--{self.name}={self.default}"
 
     def convert(self, value: Any) -> Any:
         return None if value is None else self.kind(value)
@@ -53,7 +59,9 @@ class _Verb:
     function: Callable[..., None]
     example: str
     parameters: list[_Parameter]
-    takes_config: bool
+
+    def takes(self, name: str) -> bool:
+        return name in inspect.signature(self.function).parameters
 
     @property
     def description(self) -> str:
@@ -71,11 +79,34 @@ def _describe(parameter: inspect.Parameter) -> _Parameter:
 
 def enable_compilation_cache() -> None:
     """Keeps compiled kernels between runs, in `JAX_COMPILATION_CACHE_DIR` or else the user's cache folder."""
-    import jax
-
     folder = os.environ.get("JAX_COMPILATION_CACHE_DIR", str(platformdirs.user_cache_path("trackjax")))
-    jax.config.update("jax_compilation_cache_dir", folder)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+    for name, value in {"jax_compilation_cache_dir": folder, "jax_persistent_cache_min_compile_time_secs": 0.0}.items():
+        if "jax" in sys.modules:
+            sys.modules["jax"].config.update(name, value)
+        else:  # JAX reads these when it is imported, which some verbs never do.
+            os.environ[name.upper()] = str(value)
+
+
+@contextlib.contextmanager
+def _on_this_host(arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Joins the other hosts, if any. All but the first are silent, and get a private workdir that is thrown away."""
+    hosts.join()
+    if hosts.is_first():
+        yield arguments
+        return
+    with tempfile.TemporaryDirectory() as private, contextlib.redirect_stdout(None):
+        yield arguments | {"workdir": Path(private)}
+
+
+def _read_config(values: flags.FlagValues, verb: _Verb) -> dict[str, Any]:
+    from trackjax.config_files import ConfigFile
+
+    config = values.config.copy_and_resolve_references()
+    if not 0 <= config.get("seed", 0) < 2**32:
+        raise InputError("config.seed must be from 0 to 2^32 - 1")
+    flag: Any = values["config"]
+    source = ConfigFile(flag.config_filename, frozenset(flag.override_values))
+    return {"config": config} | ({"config_file": source} if verb.takes("config_file") else {})
 
 
 class Command:
@@ -83,7 +114,7 @@ class Command:
 
     def __init__(self, name: str, summary: str, *, default_config: Path) -> None:
         """`default_config` is the file whose `get_config` holds the package's commented defaults."""
-        self._name, self._summary, self._default_config = name, summary, default_config
+        self.name, self._summary, self._default_config = name, summary, default_config
         self._verbs: dict[str, _Verb] = {}
 
     def verb(self, *, example: str) -> Callable[[VerbFunction], VerbFunction]:
@@ -91,8 +122,8 @@ class Command:
 
         def register(function: VerbFunction) -> VerbFunction:
             signature = inspect.signature(function, eval_str=True).parameters
-            parameters = [_describe(parameter) for name, parameter in signature.items() if name != "config"]
-            self._verbs[function.__name__] = _Verb(function, example, parameters, "config" in signature)
+            parameters = [_describe(parameter) for name, parameter in signature.items() if name not in _NOT_FLAGS]
+            self._verbs[function.__name__] = _Verb(function, example, parameters)
             return function
 
         return register
@@ -104,7 +135,7 @@ class Command:
             print(self._overview())
             return 0
         if words[0] not in self._verbs:
-            print(f"{self._name}: unknown verb {words[0]!r}\n\n{self._overview()}", file=sys.stderr)
+            print(f"{self.name}: unknown verb {words[0]!r}\n\n{self._overview()}", file=sys.stderr)
             return 2
         verb = self._verbs[words[0]]
         if {"-h", "--help"} & set(words):
@@ -113,11 +144,28 @@ class Command:
         try:
             arguments = self._parse(verb, words)
             enable_compilation_cache()
-            verb.function(**arguments)
+            with _on_this_host(arguments) if words[0] in _ON_ALL_HOSTS else contextlib.nullcontext(arguments) as given:
+                self.call(words[0], **given)
         except (InputError, OSError) as error:
-            print(f"{self._name} {words[0]}: {error}", file=sys.stderr)
+            print(f"{self.name} {words[0]}: {error}", file=sys.stderr)
             return 1
         return 0
+
+    def call(self, name: str, /, *arguments: Any, defaults: Mapping[str, Any] | None = None, **given: Any) -> None:
+        """Runs a verb in this process. It gets those of the `defaults` that it takes and is not given."""
+        from trackjax import workdirs
+
+        if name not in self._verbs:
+            raise InputError(f"{self.name} has no verb {name!r}; it has {', '.join(self._verbs)}")
+        verb = self._verbs[name]
+        given = {key: value for key, value in (defaults or {}).items() if verb.takes(key)} | given
+        try:
+            named = inspect.signature(verb.function).bind(*arguments, **given).arguments
+        except TypeError as error:
+            raise InputError(f"{self.name} {name}: {error}") from error
+        named |= {p.name: p.convert(named[p.name]) for p in verb.parameters if p.name in named}
+        with workdirs.keeping_locks():  # A run goes on writing to its folder after the training.
+            verb.function(**named)
 
     def _parse(self, verb: _Verb, words: list[str]) -> dict[str, Any]:
         from ml_collections import config_flags
@@ -131,17 +179,15 @@ class Command:
         # ml_collections wants the file before its overrides; users should not have to know.
         words = [words[0], *sorted(words[1:], key=lambda word: not word.startswith("--config="))]
         try:
-            if verb.takes_config:
+            if verb.takes("config"):
                 config_flags.DEFINE_config_file("config", str(self._default_config), flag_values=values, sys_argv=words)
             given = values(words)[1:]
-            arguments = {"config": values.config.copy_and_resolve_references()} if verb.takes_config else {}
+            arguments = _read_config(values, verb) if verb.takes("config") else {}
         except (KeyError, AttributeError) as error:
             raise InputError(f"there is no such setting: {error.args[0]}; see {self._default_config}") from error
         except (flags.Error, SyntaxError) as error:
             first, *rest = str(error).strip().splitlines()  # An error in a config file comes with its traceback.
             raise InputError(f"{' '.join([first, *rest[-1:]])}; see --help") from error
-        if verb.takes_config and not 0 <= arguments["config"].get("seed", 0) < 2**32:
-            raise InputError("config.seed must be from 0 to 2^32 - 1")
         if len(given) > len(positionals):
             raise InputError(f"unexpected argument {given[len(positionals)]!r}; see --help")
         supplied: dict[str, Any] = {parameter.name: word for parameter, word in zip(positionals, given, strict=False)}
@@ -154,13 +200,13 @@ class Command:
 
     def _overview(self) -> str:
         rows = [f"  {name:<10} {verb.description.splitlines()[0]}" for name, verb in self._verbs.items()]
-        return "\n".join([self._summary, "", f"Usage: {self._name} VERB [--help] ...", "", *rows])
+        return "\n".join([self._summary, "", f"Usage: {self.name} VERB [--help] ...", "", *rows])
 
     def _help(self, name: str) -> str:
         verb = self._verbs[name]
-        usage = " ".join([self._name, name, *(p.usage() for p in verb.parameters if p.positional), "[flags]"])
+        usage = " ".join([self.name, name, *(p.usage() for p in verb.parameters if p.positional), "[flags]"])
         rows = [(p.usage(), p.help + (" (required)" if p.required else "")) for p in verb.parameters]
-        if verb.takes_config:
+        if verb.takes("config"):
             rows.append(("--config=FILE[:variant]", f"settings; the defaults are in {self._default_config}"))
             rows.append(("--config.a.b=value", "overrides one setting"))
         width = max((len(left) for left, _ in rows), default=0)

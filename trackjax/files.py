@@ -1,7 +1,10 @@
 """Outputs that appear whole or not at all, and HDF5 files that carry their format's name and version."""
 
 import contextlib
+import errno
+import glob
 import json
+import os
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -14,6 +17,8 @@ from trackjax.errors import InputError
 
 PathLike = str | Path
 HDF5_SUFFIXES = (".h5", ".hdf5")
+_SCRATCH_DIGITS = 8
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def is_hdf5_name(path: PathLike) -> bool:
@@ -31,6 +36,27 @@ def refuse_overwriting(*, inputs: Iterable[PathLike | None], outputs: Iterable[P
 
 
 @contextlib.contextmanager
+def explaining_full_disk(path: PathLike) -> Iterator[None]:
+    """Turns a write's failure for lack of room, in whichever library's words, into a message that says what to do."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        causes = [os.strerror(number) for number in _NO_ROOM if os.strerror(number) in str(error)]
+        if not causes:
+            raise
+        advice = "What was saved before is intact: make room, then run the same command"
+        raise InputError(f"the disk has no room for {path} ({causes[0]}). {advice}") from error
+
+
+def remove_scratch(path: Path) -> None:
+    """Removes what killed writers of `path` left. The caller must know that none is at work."""
+    for scratch in path.parent.glob(f".{'[0-9a-f]' * _SCRATCH_DIGITS}.{glob.escape(path.name)}"):
+        scratch.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
 def atomic_output(path: PathLike) -> Iterator[Path]:
     """Yields a scratch name with the same suffixes, which replaces `path` only if the block succeeds.
 
@@ -40,9 +66,12 @@ def atomic_output(path: PathLike) -> Iterator[Path]:
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file; give a file name")
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{secrets.token_hex(4)}.{path.name}")
+    scratch = path.with_name(f".{secrets.token_hex(_SCRATCH_DIGITS // 2)}.{path.name}")
     try:
-        yield scratch
+        with explaining_full_disk(path):
+            yield scratch
+            with scratch.open("rb+") as written:
+                os.fsync(written.fileno())  # A network disk may report that it is full only now.
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
