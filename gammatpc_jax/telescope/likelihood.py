@@ -1,0 +1,275 @@
+"""The factors whose product is the likelihood of one order of a photon's sites.
+
+All functions work element by element, so the search can give them any shapes that broadcast. A vector has its three
+components on the first axis. Densities are per keV of each deposit and per mm^3 of each position.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gammatpc_jax.telescope import cross_sections
+from gammatpc_jax.telescope.pointing import cos_scatter
+from gammatpc_jax.transport import argon
+from gammatpc_jax.transport.argon import ELECTRON_MASS_KEV
+
+LEAST_KEV = 1.0  # Measured energies can be zero or less; a photon's cannot.
+# Argon's Compton profile (Biggs et al., 1975) as three Gaussians, roughly the M, L and K shells.
+_SHELL_SHARES, _SHELL_MOMENTA_KEV = (0.436, 0.449, 0.115), (2.89, 12.7, 40.1)
+_FITTED_KEV = (10.0, 20_000.0)
+_STRAY_ELECTRONS = 0.15  # The share of directions that are no better than a guess, whatever their cone.
+
+
+class Assumptions(NamedTuple):
+    """What the sites do not tell about the detector."""
+
+    threshold_keV: float = 0.0  # Scatters that leave less are not seen.
+    wall_mm: float = 300.0  # A typical path from a site out of the argon; infinite if no photon escapes.
+    outliers: float = 0.002  # The share of scatters whose angle means nothing: merged sites, stray photons.
+    rayleigh_keV: float = 6.0
+    slope: float = 1.0
+    typical_keV: float = 8.0
+    fair: float = 1.0
+
+
+class Energy(NamedTuple):
+    """An estimate of a deposit's or a photon's energy."""
+
+    keV: jax.Array
+    variance_keV2: jax.Array
+
+
+class Step(NamedTuple):
+    """The straight line from one site to the next."""
+
+    unit: jax.Array  # `[3, ...]`
+    length_mm: jax.Array
+    log_spread: jax.Array  # Of 1 / (2 pi length^2), blurred by the errors of both ends.
+
+
+class Corner(NamedTuple):
+    """The angle between two steps."""
+
+    cosine: jax.Array
+    variance_rad2: jax.Array
+
+
+class Scatter(NamedTuple):
+    """What the energies say about a scatter."""
+
+    before: Energy
+    after_keV: jax.Array
+    cosine: jax.Array
+    variance: jax.Array  # Of the cosine.
+    covariance_keV: jax.Array  # Of the cosine and the energy before.
+
+
+class Medium(NamedTuple):
+    """What the argon does to a photon in flight."""
+
+    sites_per_mm: jax.Array
+    kinks_per_mm: jax.Array  # Scatters that leave no site: Rayleigh's, and Compton's under the threshold.
+    kink_rad2: jax.Array  # The variance that one of them adds to the angle at either end of its step.
+
+
+def dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
+
+
+def step_between(start_mm: jax.Array, end_mm: jax.Array, variance_mm2: jax.Array) -> Step:
+    """`variance_mm2` is the sum of both ends', on each axis."""
+    squared_mm2 = dot(end_mm - start_mm, end_mm - start_mm) + 1e-6
+    log_area = jnp.log(squared_mm2**2 + (sum(variance_mm2) / 3) ** 2) / 2
+    return Step((end_mm - start_mm) * jax.lax.rsqrt(squared_mm2), jnp.sqrt(squared_mm2), -log_area - math.log(math.tau))
+
+
+def corner_between(arrival: Step, departure: Step, variances_mm2: tuple[jax.Array, ...]) -> Corner:
+    """Carries the errors of the three sites, each per axis, over to the angle at the middle one."""
+    cosine = jnp.clip(dot(arrival.unit, departure.unit), -1, 1)
+    first, last = 1 / arrival.length_mm, 1 / departure.length_mm
+    by_first = (departure.unit - cosine * arrival.unit) * first
+    by_last = (arrival.unit - cosine * departure.unit) * last
+    slopes = (by_first, by_first - by_last, by_last)
+    of_cosine = sum(dot(variance, slope**2) for variance, slope in zip(variances_mm2, slopes, strict=True))
+    # In a straight line the plane of the scatter is undefined, and the mean over the axes takes over.
+    levers = (first**2, first**2 + last**2 + 2 * cosine * first * last, last**2)
+    of_angle = sum(sum(variance) / 3 * lever for variance, lever in zip(variances_mm2, levers, strict=True))
+    return Corner(cosine, jnp.clip((of_cosine + 1e-3 * of_angle) / (1.001 - cosine**2), 0, 10.0))
+
+
+def scatter_into(after: Energy, deposit: Energy) -> Scatter:
+    """Adds a site's deposit to the photon that left it."""
+    before_keV = jnp.maximum(after.keV + deposit.keV, LEAST_KEV)
+    by_deposit = -ELECTRON_MASS_KEV / before_keV**2
+    by_after = ELECTRON_MASS_KEV / after.keV**2 + by_deposit
+    return Scatter(
+        Energy(before_keV, after.variance_keV2 + deposit.variance_keV2),
+        after.keV,
+        cos_scatter(before_keV, after.keV),
+        by_after**2 * after.variance_keV2 + by_deposit**2 * deposit.variance_keV2,
+        by_after * after.variance_keV2 + by_deposit * deposit.variance_keV2,
+    )
+
+
+def klein_nishina_per_mm_keV(before_keV: Any, after_keV: Any, cosine: Any) -> Any:
+    """Returns the rate of Compton scatters per keV of deposit."""
+    shape = before_keV / after_keV + after_keV / before_keV - 1 + cosine**2
+    return argon._THOMSON_PER_MM / 2 * argon._Z * ELECTRON_MASS_KEV / before_keV**2 * shape
+
+
+@functools.cache
+def _log_polynomial(processes: tuple[str, ...], degree: int) -> list[float]:
+    fitted = (_FITTED_KEV[0] <= cross_sections.GRID_KEV) & (_FITTED_KEV[1] >= cross_sections.GRID_KEV)
+    per_mm = sum(cross_sections.photon_data()[name] for name in processes) * 1e-22 * argon._ATOMS_PER_MM3
+    return np.polyfit(np.log(cross_sections.GRID_KEV[fitted] / 500), np.log(per_mm[fitted]), degree).tolist()
+
+
+def _smooth_rate_per_mm(energy_keV: jax.Array, processes: tuple[str, ...], degree: int) -> jax.Array:
+    """The tabulated rate within about 2%, as a polynomial: in the search a look-up costs several times as much."""
+    place = jnp.log(jnp.clip(energy_keV, *_FITTED_KEV) / 500)
+    return jnp.exp(functools.reduce(lambda total, term: total * place + term, _log_polynomial(processes, degree)))
+
+
+def medium_at(energy_keV: jax.Array, assumed: Assumptions) -> Medium:
+    depositing_per_mm = _smooth_rate_per_mm(energy_keV, ("compton", "photo", "pair"), 9)
+    rayleigh_per_mm = _smooth_rate_per_mm(energy_keV, ("rayleigh",), 4)
+    lost_keV = jnp.minimum(assumed.threshold_keV, 2 * energy_keV**2 / (ELECTRON_MASS_KEV + 2 * energy_keV))
+    lost_per_mm = lost_keV * klein_nishina_per_mm_keV(energy_keV, energy_keV, 0.6)
+    lost_per_mm = jnp.minimum(lost_per_mm, 0.9 * depositing_per_mm)
+    # A lost scatter moves m x lost_keV of squared momentum on average. Half is in the plane; an end sees a third.
+    momentum_keV2 = rayleigh_per_mm * assumed.rayleigh_keV**2 + lost_per_mm * ELECTRON_MASS_KEV * lost_keV / 6
+    kinks_per_mm = rayleigh_per_mm + lost_per_mm
+    return Medium(depositing_per_mm - lost_per_mm, kinks_per_mm, momentum_keV2 / (kinks_per_mm * energy_keV**2))
+
+
+def log_flight(medium: Medium, step: Step) -> jax.Array:
+    """The photon spreads over the sphere, and crosses the step without leaving a site."""
+    return step.log_spread - medium.sites_per_mm * step.length_mm
+
+
+def log_absorption(energy_keV: jax.Array, assumed: Assumptions) -> jax.Array:
+    """The last site takes all that is left. An outlier is a last scatter merged with the absorption."""
+    rates = cross_sections.attenuation_per_mm(energy_keV)
+    return jnp.log(rates.photo + rates.pair + assumed.outliers * rates.compton)
+
+
+def log_escape(energy_keV: jax.Array, assumed: Assumptions) -> jax.Array:
+    """The photon reaches a wall, at an exponentially distributed distance, before it leaves another site."""
+    return -jnp.log(1 + medium_at(energy_keV, assumed).sites_per_mm * assumed.wall_mm)
+
+
+def log_source(energy_keV: jax.Array, assumed: Assumptions) -> jax.Array:
+    """The prior of the incident energy: even in its logarithm, and fading beyond 10 MeV."""
+    return -assumed.slope * jnp.log(energy_keV) - jnp.log(1 + (energy_keV / 10_000) ** 2)
+
+
+def _doppler_per_keV2(scatter: Scatter, cosine: Any) -> jax.Array:
+    """In the impulse approximation the cosine is off by the bound electron's momentum times q / (E E')."""
+    product_keV2 = scatter.before.keV * scatter.after_keV
+    return ((scatter.before.keV - scatter.after_keV) ** 2 + 2 * product_keV2 * (1 - cosine)) * (1 / product_keV2**2)
+
+
+def _of_cosine(variance_rad2: jax.Array, cosine: jax.Array) -> jax.Array:
+    """Turns an angle's variance into its cosine's, which does not vanish at the poles."""
+    return variance_rad2 * (1 - cosine**2 + variance_rad2 / 2)
+
+
+def _gaussians(scatter: Scatter, corner: Corner, kinks: Any, kink_rad2: Any) -> list[tuple[jax.Array, jax.Array]]:
+    """Returns the density and the precision of each shell's term, and of one for a path with a kink."""
+    middle = (corner.cosine + jnp.clip(scatter.cosine, -1, 1)) / 2
+    measured = scatter.variance + _of_cosine(jnp.minimum(corner.variance_rad2, 1), middle) + 1e-10
+    variances = [measured + keV**2 * _doppler_per_keV2(scatter, corner.cosine) for keV in _SHELL_MOMENTA_KEV]
+    variances.append(variances[1] + _of_cosine(jnp.minimum(kink_rad2, 1), middle))
+    straight = 1 / (1 + kinks)
+    outer, middle_shell, inner = _SHELL_SHARES
+    shares = (outer * straight, middle_shell * straight, inner, (1 - inner) * (1 - straight))
+    terms = []
+    for share, variance in zip(shares, variances, strict=True):
+        inverse = jax.lax.rsqrt(variance)
+        falloff = jnp.exp(-jnp.minimum(((corner.cosine - scatter.cosine) * inverse) ** 2 / 2, 40))
+        terms.append((share / math.sqrt(math.tau) * inverse * falloff, inverse**2))
+    return terms
+
+
+def interior_rate(scatter: Scatter, corner: Corner, kinks: Any, kink_rad2: Any, assumed: Assumptions) -> jax.Array:
+    """Scatters per mm, keV and unit of cosine; `kinks` is how many are expected on the two steps together."""
+    density = sum(term for term, _ in _gaussians(scatter, corner, kinks, kink_rad2)) + assumed.outliers / 2
+    return klein_nishina_per_mm_keV(scatter.before.keV, scatter.after_keV, corner.cosine) * density
+
+
+def refined(scatter: Scatter, corner: Corner, assumed: Assumptions) -> Energy:
+    """Corrects the energy before a scatter by its angle: a Kalman update, averaged over the Gaussians."""
+    terms = _gaussians(scatter, corner, 0.0, 0.0)[:-1]
+    total = sum(density for density, _ in terms) + assumed.outliers / 2
+    precision, squared = (sum(density * own**power for density, own in terms) / total for power in (1, 2))
+    miss = corner.cosine - scatter.cosine
+    gained = scatter.covariance_keV**2 * (precision - miss**2 * (squared - precision**2))
+    keV = scatter.before.keV + scatter.covariance_keV * precision * miss
+    variance_keV2 = scatter.before.variance_keV2
+    return Energy(
+        jnp.maximum(keV, jnp.maximum(scatter.before.keV / 2, LEAST_KEV)),
+        jnp.clip(variance_keV2 - gained, 1e-4 * variance_keV2, variance_keV2),
+    )
+
+
+def end_rate(scatter: Scatter, assumed: Assumptions) -> jax.Array:
+    """Scatters per mm and keV where no angle is measured: the deposit has only to be under the Compton edge."""
+    doppler_per_keV2 = _doppler_per_keV2(scatter, -1)
+    allowed = sum(
+        share * jax.nn.sigmoid(1.7 * (scatter.cosine + 1) * jax.lax.rsqrt(scatter.variance + keV**2 * doppler_per_keV2))
+        for share, keV in zip(_SHELL_SHARES, _SHELL_MOMENTA_KEV, strict=True)
+    )
+    rate = klein_nishina_per_mm_keV(scatter.before.keV, scatter.after_keV, jnp.clip(scatter.cosine, -1, 1))
+    # Beyond the edge the formula grows without bound as the photon's energy vanishes.
+    return jnp.minimum(rate, klein_nishina_per_mm_keV(scatter.before.keV, scatter.before.keV / 40, 1)) * (
+        allowed + assumed.outliers / 10
+    )
+
+
+def energy_by_angle(deposit: Energy, corner: Corner, assumed: Assumptions) -> tuple[Energy, jax.Array]:
+    """Returns the energy after a scatter that its angle and deposit imply, and its slope by the cosine in keV."""
+    deposit_keV = jnp.maximum(deposit.keV, jnp.sqrt(deposit.variance_keV2) / 2)
+    turn = jnp.maximum(1 - corner.cosine, jnp.minimum(corner.variance_rad2, 1) / 2 + 1e-5)
+    after_keV = jnp.sqrt(deposit_keV**2 / 4 + ELECTRON_MASS_KEV * deposit_keV / turn) - deposit_keV / 2
+    after_keV = jnp.maximum(after_keV, LEAST_KEV)
+    scatter = scatter_into(Energy(after_keV, jnp.zeros(())), Energy(deposit_keV, deposit.variance_keV2))
+    variance = scatter.variance + _of_cosine(corner.variance_rad2, corner.cosine)
+    variance += assumed.typical_keV**2 * _doppler_per_keV2(scatter, 1 - turn)
+    slope_keV = after_keV * scatter.before.keV / (turn * (after_keV + scatter.before.keV))
+    return Energy(after_keV, jnp.minimum(variance * slope_keV**2, after_keV**2 / 4)), slope_keV
+
+
+def electron_odds(along: Any, across: Any, concentration: jax.Array) -> jax.Array:
+    """Returns a measured direction's density over an even one: a von Mises-Fisher, averaged round a ring.
+
+    `along` and `across` are the products of the cosines and of the sines of the measured and the expected angle to
+    the ring's axis. If the direction itself is expected, it is the axis, and `across` is zero.
+    """
+    peak = 2 * concentration / -jnp.expm1(-2 * concentration)
+    ring = jax.lax.rsqrt(
+        1 + 2 * concentration * across * (1 + (math.pi - 1) * concentration * across / (1 + concentration * across))
+    )
+    falloff = jnp.exp(jnp.maximum(concentration * jnp.minimum(along + across - 1, 0), -40))
+    return _STRAY_ELECTRONS + (1 - _STRAY_ELECTRONS) * peak * ring * falloff
+
+
+def interior_electron_odds(
+    scatter: Scatter, cosine: Any, on_arrival: Any, on_departure: Any, concentration: Any
+) -> Any:
+    """The electron takes the momentum that the photon lost; `on_*` are its measured direction's cosines to the steps."""
+    before_keV, after_keV = scatter.before.keV, scatter.after_keV
+    inverse_keV = jax.lax.rsqrt((before_keV - after_keV) ** 2 + 2 * before_keV * after_keV * (1 - cosine) + 1)
+    return electron_odds((before_keV * on_arrival - after_keV * on_departure) * inverse_keV, 0.0, concentration)
+
+
+def end_electron_odds(scatter: Scatter, measured: jax.Array, concentration: jax.Array, *, first: bool) -> jax.Array:
+    """At the first site or an escaping photon's last, the energies fix only the electron's angle to the one step."""
+    before_keV, after_keV, cosine = scatter.before.keV, scatter.after_keV, jnp.clip(scatter.cosine, -1, 1)
+    along_keV = before_keV * cosine - after_keV if first else before_keV - after_keV * cosine
+    expected = along_keV * jax.lax.rsqrt((before_keV - after_keV) ** 2 + 2 * before_keV * after_keV * (1 - cosine) + 1)
+    across = jnp.sqrt(jnp.maximum((1 - expected**2) * (1 - measured**2), 0))
+    return electron_odds(expected * measured, across, concentration)
