@@ -1,9 +1,10 @@
 """The one reader and writer of delimited tables, plain or compressed."""
 
 import csv
+import dataclasses
 import lzma
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,65 @@ def read_bytes(path: PathLike) -> bytes:
     return b"".join(blocks)
 
 
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """A table's cells as text, for a reader that passes on the columns that it does not know."""
+
+    path: PathLike
+    cells: pl.DataFrame  # Under the file's own names, with each row's line number last.
+    header: list[str]  # The names in lower case, with aliases resolved.
+
+    def where(self, keep: np.ndarray) -> "Table":
+        return dataclasses.replace(self, cells=self.cells.filter(keep))
+
+    def text(self) -> dict[str, np.ndarray]:
+        """Returns every column as the file has it."""
+        return {name: self.cells[name].to_numpy() for name in self.cells.columns[:-1]}
+
+    def columns(self, kinds: Mapping[str, type]) -> dict[str, np.ndarray]:
+        """Returns those of the named columns that there are, as `read_table` does."""
+        kinds = {name: kind for name, kind in kinds.items() if name.lower() in self.header}
+        if repeated := [name for name in kinds if self.header.count(name.lower()) > 1]:
+            raise InputError(f"{self.path}: column {repeated[0]} appears twice")
+        cells = self.cells.select(_LINE, *(pl.nth(self.header.index(name.lower())).alias(name) for name in kinds))
+        cells = _with_decimal_points(self.path, cells, [name for name, kind in kinds.items() if kind is float])
+        return {name: _convert(self.path, cells, name, kind) for name, kind in kinds.items()}
+
+
+def open_table(
+    path: PathLike,
+    required: Collection[str],
+    optional: Collection[str] = (),
+    *,
+    aliases: Mapping[str, str] | None = None,
+    may_be_empty: bool = False,
+) -> Table:
+    """Returns the rows that have something in one of the named columns.
+
+    The header is the first line that holds every required name, in any case and order. `aliases` gives for a name, in
+    lower case, the name that it stands for if the header lacks that one.
+    """
+    content = read_bytes(path)
+    header_line, separator, header = _find_header(path, content, list(required), aliases or {})
+    try:
+        cells = pl.read_csv(
+            content, separator=separator, skip_lines=header_line, infer_schema=False, encoding="utf8-lossy"
+        )
+    except pl.exceptions.PolarsError as error:
+        raise InputError(f"{path} is not a regular table: {str(error).splitlines()[0]}") from error
+    if len(set(names := [_bare(name) for name in cells.columns])) == len(names):
+        cells.columns = names
+    named = [header.index(name.lower()) for name in (*required, *optional) if name.lower() in header]
+    cells = (
+        cells.select(pl.nth(range(cells.width)).str.strip_chars().fill_null(""))
+        .with_columns((pl.row_index() + header_line + 2).alias(_LINE))
+        .filter(pl.any_horizontal(pl.nth(index) != "" for index in named))
+    )
+    if cells.is_empty() and not may_be_empty:
+        raise InputError(f"{path} has a header but no rows")
+    return Table(path, cells, header)
+
+
 def read_table(
     path: PathLike,
     required: Mapping[str, type],
@@ -45,29 +105,17 @@ def read_table(
     The header is the first line that holds every required name, in any case and order. Optional columns that are
     absent are left out of the result.
     """
-    content = read_bytes(path)
-    header_line, separator, header = _find_header(path, content, list(required))
-    kinds = {name: kind for name, kind in {**required, **(optional or {})}.items() if name.lower() in header}
-    if repeated := [name for name in kinds if header.count(name.lower()) > 1]:
-        raise InputError(f"{path}: column {repeated[0]} appears twice")
-    try:
-        cells = pl.read_csv(
-            content, separator=separator, skip_lines=header_line, infer_schema=False, encoding="utf8-lossy"
-        )
-    except pl.exceptions.PolarsError as error:
-        raise InputError(f"{path} is not a regular table: {str(error).splitlines()[0]}") from error
-    cells = (
-        cells.select(pl.nth(header.index(name.lower())).str.strip_chars().fill_null("").alias(name) for name in kinds)
-        .with_row_index(_LINE, offset=header_line + 2)
-        .filter(pl.any_horizontal(pl.col(name) != "" for name in kinds))
-    )
-    if cells.is_empty() and not may_be_empty:
-        raise InputError(f"{path} has a header but no rows")
-    cells = _with_decimal_points(path, cells, [name for name, kind in kinds.items() if kind is float])
-    return {name: _convert(path, cells, name, kind) for name, kind in kinds.items()}
+    table = open_table(path, required, optional or {}, may_be_empty=may_be_empty)
+    return table.columns({**required, **(optional or {})})
 
 
-def _find_header(path: PathLike, content: bytes, required: list[str]) -> tuple[int, str, list[str]]:
+def _bare(cell: str) -> str:
+    return cell.strip().removeprefix("#").strip()  # NumPy marks a header so.
+
+
+def _find_header(
+    path: PathLike, content: bytes, required: list[str], aliases: Mapping[str, str]
+) -> tuple[int, str, list[str]]:
     """Returns the header's line index, its separator and its cells in lower case."""
     text = content[:_HEADER_SEARCH_BYTES].decode("utf-8-sig", errors="replace")
     if not text.strip():
@@ -76,7 +124,8 @@ def _find_header(path: PathLike, content: bytes, required: list[str]) -> tuple[i
     for index, line in enumerate(text.split("\n")):
         for separator in _SEPARATORS:
             cells = next(csv.reader(line.splitlines()[:1], delimiter=separator, skipinitialspace=True), [])
-            header = [cell.strip().removeprefix("#").strip().lower() for cell in cells]  # NumPy marks a header so.
+            own = [_bare(cell).lower() for cell in cells]
+            header = [name if aliases.get(name, name) in own else aliases[name] for name in own]
             missing = [name for name in required if name.lower() not in header]
             if not missing:
                 if "\r" in line.rstrip():

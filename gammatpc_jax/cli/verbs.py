@@ -191,6 +191,36 @@ def predict(
     print(f"Wrote {len(heads)} heads to {out}: {statuses}")
 
 
+@command.verb(example="gammatpc sequence sites.csv --out=ordered.csv")
+def sequence(
+    sites: Annotated[Path, "a table with event,x_mm,y_mm,z_mm,energy_keV, a heads file, or .sim, .evta or .tra"],
+    *,
+    out: Annotated[Path, "the same rows with their order: .csv or .csv.gz; or MEGAlib's .tra or .tra.gz"],
+    method: Annotated[str, "likelihood, or classic for revan's score"] = "likelihood",
+    beam_width: Annotated[int, "likelihood: paths kept for each pair of sites; a power of two"] = 4,
+    threshold_keV: Annotated[float, "likelihood: the least deposit that the detector sees"] = 0.0,
+    wall_mm: Annotated[float, "likelihood: a typical path out of the argon; inf if no photon escapes"] = 300.0,
+    max_sites: Annotated[int, "classic: events with more are rejected"] = 5,
+    keep_ambiguous: Annotated[bool, "classic: order the two-site events that could be either way"] = False,
+    check_units: Annotated[bool, "refuse a table whose numbers look like cm, m, MeV or eV"] = True,
+) -> None:
+    """Finds the order in which each photon made its sites, and its energy with whatever escaped."""
+    from gammatpc_jax.io.sites import sequence_file
+
+    ordering = sequence_file(
+        sites,
+        out,
+        check_units=check_units,
+        method=method,
+        beam_width=beam_width,
+        threshold_keV=threshold_keV,
+        wall_mm=wall_mm,
+        max_sites=max_sites,
+        keep_ambiguous=keep_ambiguous,
+    )
+    print(f"Wrote {len(ordering.probability)} events to {out}: {(ordering.probability == 0).sum()} rejected")
+
+
 @command.verb(example="gammatpc show voxels.csv --event=7 --truth=truth.csv --out=event.png")
 def show(
     voxels: Annotated[Path, "a table of voxels, or HDF5 voxels"],
