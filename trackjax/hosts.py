@@ -42,9 +42,11 @@ def joining_settings(environment: Mapping[str, str]) -> dict[str, Any] | None:
     cluster = environment.get("TRACKJAX_CLUSTER")
     if cluster and cluster not in (*_CLUSTERS, "none"):
         raise InputError(f"TRACKJAX_CLUSTER is {cluster!r}; choose {', '.join(_CLUSTERS)} or none")
-    if not cluster and any(name in environment for name in _EXPLICIT[1:]):
-        return _explicit_settings(environment) | {"cluster_detection_method": "deactivate"}
-    cluster = cluster or _detected_cluster(environment)
+    if not cluster:
+        cluster = _detected_cluster(environment)
+        # An address alone replaces the one that a detector would choose.
+        if any(name in environment for name in (_EXPLICIT if cluster == "none" else _EXPLICIT[1:])):
+            return _explicit_settings(environment) | {"cluster_detection_method": "deactivate"}
     return None if cluster == "none" else {"cluster_detection_method": cluster}
 
 

@@ -14,7 +14,7 @@ def training_defaults() -> ConfigDict:
     train.decay_fraction = 0.7
     train.weight_decay = 0.0
     train.max_gradient_norm = 1.0
-    train.members_at_once = 0  # Of an ensemble; 0 runs all as one `vmap`. Fewer need less memory and suit a CPU.
+    train.members_at_once = 0  # On each device; 0 runs all as one `vmap`. Fewer need less memory and suit a CPU.
     train.log_every_steps = 50  # One row of the history.
     train.checkpoint_every_s = 60.0  # Wall time; the last step is always saved.
     return train

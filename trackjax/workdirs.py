@@ -69,7 +69,7 @@ def keeping_locks() -> Iterator[None]:
 def _locked(workdir: Path) -> Iterator[None]:
     workdir.mkdir(parents=True, exist_ok=True)
     kept = _kept_locks.get(None)
-    lock = filelock.FileLock(workdir / ".lock")
+    lock: filelock.BaseFileLock = filelock.FileLock(workdir / ".lock")
     if kept is not None:
         lock = kept.setdefault(workdir.resolve(), lock)
     try:

@@ -1,5 +1,22 @@
-from tests.core.processes import run_python
+import numpy as np
 
+from tests.core.processes import run_python
+from tests.core.regression import fit, kernel, short_settings
+
+ENSEMBLES = [(1, 0), (4, 0), (6, 1)]  # Members, and how many at once.
+LAYOUTS = f"""
+import sys, pytest
+from tests.core.regression import fit, short_settings
+from trackjax import devices
+from trackjax.errors import InputError
+
+assert [devices.training_mesh(members).devices.shape for members in (1, 4, 6, 15)] == [(1, 4), (4, 1), (2, 2), (1, 4)]
+for members, at_once in {ENSEMBLES}:
+    with pytest.raises(KeyboardInterrupt):
+        fit(f"{{sys.argv[1]}}/four_{{members}}", short_settings(members_at_once=at_once), members=members, stop_at=9)
+with pytest.raises(InputError, match="multiple of the 4 devices"):
+    fit(sys.argv[1], short_settings(batch_size=6))
+"""
 SPREAD = """
 import threading, jax, jax.numpy as jnp, pytest
 from trackjax import devices
@@ -28,3 +45,13 @@ with pytest.raises(ZeroDivisionError):
 
 def test_blocks_go_to_each_device_in_turn_and_come_back_in_order():
     run_python(SPREAD, JAX_NUM_CPU_DEVICES="3")
+
+
+def test_four_devices_match_one_and_their_checkpoints_go_on_on_one(tmp_path):
+    run_python(LAYOUTS, tmp_path, JAX_NUM_CPU_DEVICES="4")
+    for members, at_once in ENSEMBLES:
+        config = short_settings(members_at_once=at_once)
+        on_one = fit(tmp_path / f"one_{members}", config, members=members)
+        moved = fit(tmp_path / f"four_{members}", config, members=members, stop_at=7)  # Only the last steps are left.
+        np.testing.assert_allclose(kernel(moved), kernel(on_one), atol=1e-5)
+        np.testing.assert_allclose(*([row["loss"] for row in run.history] for run in (moved, on_one)), rtol=1e-5)

@@ -1,46 +1,30 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
+import csv
+import json
+import struct
 
-import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-from ml_collections import ConfigDict
+from google.protobuf import empty_pb2, unknown_fields
 
-from trackjax import training, workdirs
+from tests.core.regression import SLOPES, fit, kernel, settings, short_settings
+from trackjax import workdirs
 from trackjax.errors import InputError
-from trackjax.training_config import training_defaults
-
-SLOPES = np.array([[1.0, -2.0], [0.5, 3.0], [0.0, 1.0]], np.float32)
 
 
-def settings(**changes):
-    config = ConfigDict({"seed": 0, "train": training_defaults()})
-    config.train.update({"steps": 300, "batch_size": 16, "learning_rate": 0.1, "log_every_steps": 100} | changes)
-    return config
+def fields(message):
+    """Decodes a protocol buffer with no schema, and so with no help from the library that wrote it."""
+    return [(f.field_number, f.data) for f in unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(message))]
 
 
-def fit(workdir, config, *, stop_at=None, poison_at=None):
-    layer = nn.Dense(2)
-
-    def batch_at(step):
-        if step == stop_at:
-            raise KeyboardInterrupt
-        return np.random.default_rng(step).normal(size=(16, 3)).astype(np.float32) * (
-            np.nan if step == poison_at else 1
-        )
-
-    def loss(params, batch, key):
-        noise = 0.01 * jax.random.normal(key, (16, 2))
-        return ((layer.apply(params, batch) - batch @ SLOPES - noise) ** 2).sum(axis=1), {}
-
-    return training.train(config, workdir, init=lambda key: layer.init(key, batch_at(0)), loss=loss, batch_at=batch_at)
-
-
-def kernel(trained):
-    return trained.params["params"]["kernel"]
+def scalars(event_file):
+    """Yields step, tag and value, by TFRecord's framing and the field numbers of TensorBoard's Event and Summary."""
+    content = event_file.read_bytes()
+    while content:
+        (length,) = struct.unpack_from("<Q", content)
+        event, content = dict(fields(content[12 : 12 + length])), content[16 + length :]
+        for value in (dict(fields(value)) for _, value in fields(event.get(5, b""))):
+            yield event[2], value[1].decode(), np.uint32(value[2]).view(np.float32)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
@@ -55,51 +39,57 @@ def test_it_finds_known_slopes_and_a_resumed_run_repeats_an_unbroken_one(tmp_pat
     assert resumed.history == unbroken.history
 
 
+def test_the_curves_hold_each_step_once_after_a_resume(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        fit(tmp_path, short_settings(), stop_at=5)
+    with pytest.raises(KeyboardInterrupt):  # Step 8 is logged, but not saved.
+        fit(tmp_path, short_settings(checkpoint_every_s=1e9), stop_at=9)
+    assert [step for step, _, _ in scalars(*tmp_path.glob("*tfevents*"))] == [4, 4, 8, 8]
+    history = fit(tmp_path, short_settings()).history
+    expected = [(row["step"], name, np.float32(row[name])) for row in history for name in ("bias", "loss")]
+    assert sorted(scalars(*tmp_path.glob("*tfevents*"))) == expected and len(history) == 3
+    table = csv.DictReader((tmp_path / "history.csv").read_text().splitlines())
+    assert [{name: float(cell) for name, cell in row.items()} for row in table] == history
+    record = json.loads((tmp_path / "config.json").read_text())
+    assert record["config"] == short_settings().to_dict() and record["versions"]["jax"] == jax.__version__
+
+
 def test_a_workdir_refuses_other_settings_and_a_second_writer(tmp_path):
     with workdirs.claim(tmp_path, settings()), pytest.raises(InputError, match="another run"):
         fit(tmp_path, settings())
-    fit(tmp_path, settings(steps=5))  # The first run left nothing to lose.
-    with pytest.raises(InputError, match=r"train.steps \(5 then, 300 now\)"):
-        fit(tmp_path, settings())
+    fit(tmp_path, short_settings())  # The first run left nothing to lose.
+    with pytest.raises(InputError, match=r"train.learning_rate \(0.1 then, 0.5 now\), train.steps \(12 then, 9 now\)"):
+        fit(tmp_path, short_settings(steps=9, learning_rate=0.5))
 
 
 def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path):
-    with pytest.raises(InputError, match="diverged by step 200"):
-        fit(tmp_path, settings(checkpoint_every_s=0.0), poison_at=150)
-    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["100"]
+    with pytest.raises(InputError, match="diverged by step 8"):
+        fit(tmp_path / "poisoned", short_settings(), poison_at=5)
+    assert [path.name for path in (tmp_path / "poisoned" / "checkpoints").iterdir()] == ["4"]
+    resumed = fit(tmp_path / "poisoned", short_settings(), stop_at=3)
+    np.testing.assert_array_equal(kernel(resumed), kernel(fit(tmp_path / "clean", short_settings())))
 
 
-def test_four_devices_match_one_and_their_checkpoint_opens_on_one(tmp_path):
-    script = (
-        "import jax; from tests.core.test_training import fit, settings; "
-        f"assert jax.device_count() == 4; fit({str(tmp_path / 'four')!r}, settings())"
-    )
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
-    subprocess.run([sys.executable, "-c", script], env=environment, cwd=Path(__file__).parents[2], check=True)
-    from_four = fit(tmp_path / "four", settings(), stop_at=1)
-    np.testing.assert_allclose(kernel(from_four), kernel(fit(tmp_path / "one", settings())), atol=1e-4)
+def test_a_run_that_saved_nothing_gives_way_to_other_settings(tmp_path):
+    with pytest.raises(InputError, match="diverged"):
+        fit(tmp_path, short_settings(checkpoint_every_s=1e9), poison_at=5)
+    (tmp_path / ".0123abcd.history.csv").write_text("half")
+    (tmp_path / "checkpoints" / "4.orbax-checkpoint-tmp").mkdir()
+    (tmp_path / "checkpoints" / "4.orbax-checkpoint-tmp" / "half").touch()
+    fit(tmp_path, short_settings(steps=4))
+    assert not list(tmp_path.glob("*.history.csv")) and not list(tmp_path.rglob("*-tmp*"))
+
+
+def test_a_damaged_checkpoint_is_named(tmp_path):
+    fit(tmp_path, short_settings())
+    (tmp_path / "checkpoints" / "12" / "state" / "manifest.ocdbt").write_text("damage")
+    with pytest.raises(InputError, match=r"12 cannot be read(.|\n)*delete that folder"):
+        fit(tmp_path, short_settings())
 
 
 def test_an_ensemble_is_its_members_trained_apart_however_many_run_at_once(tmp_path):
-    layer, signs = nn.Dense(2), np.array([1.0, -1.0, 2.0], np.float32)
-
-    def batch_at(step):
-        inputs = np.random.default_rng(step).normal(size=(16, 3, 3)).astype(np.float32)
-        return inputs, inputs @ SLOPES * signs[:, None]
-
-    def loss(params, batch, key):
-        return ((layer.apply(params, batch[0]) - batch[1]) ** 2).sum(axis=1), {}
-
-    def init(key):
-        return layer.init(key, np.ones(3))
-
     kernels = [
-        kernel(
-            training.train(
-                settings(members_at_once=n), tmp_path / str(n), init=init, loss=loss, batch_at=batch_at, members=3
-            )
-        )
-        for n in (0, 1, 2)
+        kernel(fit(tmp_path / str(n), settings(members_at_once=n, learning_rate=0.2), members=3)) for n in (0, 1, 2)
     ]
-    np.testing.assert_allclose(kernels[0], SLOPES * signs[:, None, None], atol=0.02)
+    np.testing.assert_allclose(kernels[0], [SLOPES, 2 * SLOPES, 3 * SLOPES], atol=0.03)
     np.testing.assert_allclose(kernels[1:], [kernels[0]] * 2, atol=1e-3)
