@@ -1,4 +1,4 @@
-"""Compares photon transport with Geant4's, and times both in photons per CPU-second.
+"""Compares photon transport with Geant4's, times both, and times MEGAlib's files.
 
     python -m experiments.benchmark_photons [--geant4=DIR]
 
@@ -17,7 +17,10 @@ from absl import app, flags
 
 from experiments.geant4_photons import SLAB, ZENITH_DEG, read_geant4, simulate_like_geant4, statistics
 from experiments.timing import cpu_seconds
+from gammatpc_jax.io.megalib import read_megalib, write_evta, write_tra
+from gammatpc_jax.sites import Ordering, Sites
 from gammatpc_jax.telescope.photons import Interactions, Source, simulate_photons
+from trackjax import ragged
 from trackjax.report import as_text
 
 _GEANT4 = flags.DEFINE_string("geant4", None, "the folder of the Geant4 peer")
@@ -58,6 +61,23 @@ def _speed(energy_keV: float, count: int, theirs: float | None) -> dict[str, Any
     )
 
 
+def _file_seconds(count: int) -> list[dict[str, Any]]:
+    photons = simulate_like_geant4(jax.random.key(0), 1000.0, count)
+    sites = Sites(photons.offsets, np.arange(count), photons.xyz_mm.astype(np.float64), photons.energy_keV)
+    order = np.arange(len(sites.energy_keV)) - sites.offsets[ragged.owners(sites.offsets)]
+    ones = np.ones(count)
+    ordering = Ordering(order, photons.incident_keV, 10 * ones, ones, 0 * ones, np.ones((count, 2)))
+    with tempfile.TemporaryDirectory() as folder:
+        evta, tra = Path(folder) / "a.evta", Path(folder) / "a.tra"
+        jobs = {
+            "write .evta": lambda: write_evta(evta, sites),
+            "read .evta": lambda: read_megalib(evta),
+            "write .tra": lambda: write_tra(tra, sites, ordering),
+            "read .tra": lambda: read_megalib(tra),
+        }
+        return [{"call": name, "CPU-s": f"{cpu_seconds(job, repeats=1):.1f}"} for name, job in jobs.items()]
+
+
 def main(_: list[str]) -> None:
     comparisons, speeds, count = [], [], _PHOTONS.value
     if Path(_SITES.value).is_file():
@@ -71,7 +91,8 @@ def main(_: list[str]) -> None:
         speeds.append(_speed(energy_keV, count, theirs))
     if comparisons:
         print(f"Ours beside Geant4's, and the difference with its statistical error\n{as_text(comparisons)}\n")
-    print(f"Photons per CPU-second, {count:,} a call\n{as_text(speeds)}")
+    print(f"Photons per CPU-second, {count:,} a call\n{as_text(speeds)}\n")
+    print(f"MEGAlib files of 100,000 events at 1 MeV\n{as_text(_file_seconds(100_000))}")
 
 
 if __name__ == "__main__":

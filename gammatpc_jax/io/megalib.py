@@ -1,4 +1,4 @@
-"""MEGAlib's event files: `.sim` and `.evta` hold hits, and `.tra` holds them in order. Their units are cm, keV and s."""
+"""MEGAlib's event files: `.sim` and `.evta` hold hits, and `.tra` holds them in order. They are in cm, keV and s."""
 
 import dataclasses
 import logging

@@ -1,6 +1,7 @@
 """What MEGAlib's text formats share: events made of lines with a two-letter key, in files that may name others."""
 
 import dataclasses
+import io
 import os
 import re
 import zlib
@@ -9,6 +10,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 import polars as pl
+from numpy.typing import ArrayLike
 
 from trackjax import ragged, tables
 from trackjax.errors import InputError
@@ -43,7 +45,7 @@ class Lines:
         return Lines(self.table.filter(keep), self.paths)
 
     def keyed(self, key: str) -> "Lines":
-        return self.where(_KEY == key)
+        return self.where(_KEY.eq(key))
 
     def single(self, key: str) -> "Lines":
         """Returns the lines with a key that an event may have only once."""
@@ -56,7 +58,7 @@ class Lines:
         shown = (line["key"] + line["text"])[:100]
         raise InputError(f"{self.paths[line['file']]}, line {line['line']}: {shown!r} {problem}")
 
-    def refuse(self, bad: np.ndarray | pl.Series, problem: str) -> None:
+    def refuse(self, bad: ArrayLike, problem: str) -> None:
         """Raises at the first bad line, if there is one."""
         if len(rows := np.flatnonzero(np.asarray(bad))):
             self.fail(int(rows[0]), problem)
@@ -119,7 +121,8 @@ def _split(text: str, file: int) -> pl.DataFrame:
 def _is_whole(last_event: pl.DataFrame, *, mid_line: bool, broken_stream: bool) -> bool:
     """Judges the event at which a file stops. A `.tra` event says what it should hold; a list of hits does not."""
     keys, texts = last_event["key"].to_list(), last_event["text"].to_list()
-    if mid_line and not (keys[-1] == "CH" and len(texts[-1].split()) == 11):  # The last of those numbers is not used.
+    # The last number of a CH line is not used, so it need not be whole.
+    if mid_line and not (keys[-1] == "CH" and len(texts[-1].split()) == 11 and texts[-1][-1].isdigit()):
         keys = keys[:-1]
     lines = {key: text.strip() for key, text in zip(keys, texts, strict=False)}
     if "ET" not in lines:
@@ -149,7 +152,9 @@ class _Gatherer:
 
     def _read(self, path: Path) -> pl.DataFrame:
         content, broken_stream = _unpack(path)
-        text = content.decode("utf-8-sig", errors="replace")
+        text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", errors="replace").read()
+        if not text.strip():
+            raise InputError(f"{path} is empty")
         if "STARTBINARYSTREAM" in text[:10_000]:
             raise InputError(f"{path} is in MEGAlib's binary form; have it written as text")
         for key, value in re.findall(r"^(Type|Version)[ \t]+(\w+)", text[:10_000], re.MULTILINE):

@@ -24,7 +24,7 @@ Part = tuple[np.ndarray, pl.Series]  # Lines, and the event that each belongs to
 
 
 def _line(key: str, *columns: np.ndarray, separator: str = " ") -> pl.Series:
-    """Joins arrays `[lines]` or `[lines, n]`. Seven decimals are a nanometre, and hide the noise of converting units."""
+    """Joins arrays `[lines]` or `[lines, n]`. Seven decimals are a nanometre, and hide the noise of changing units."""
     flat = [column for array in columns for column in (array.T if array.ndim == 2 else [array])]
     table = pl.DataFrame([pl.Series(str(i), c.round(7) if c.dtype == np.float64 else c) for i, c in enumerate(flat)])
     return f"{key} " + table.select(pl.concat_str(pl.all(), separator=separator)).to_series()

@@ -107,7 +107,7 @@ def _run(key: jax.Array, waiting: np.ndarray, volume: Volume) -> tuple[_Log, np.
 
     Returns their sites, the energy that each took away, and each one's last direction if it made a pair.
     """
-    count, key, outline = waiting.shape[1], bulk_key(key), jax.device_put(np.float32(volume.outline))
+    count, key, outline = waiting.shape[1], bulk_key(key), jax.device_put(np.array(volume.outline, np.float32))
     escaped_keV, pair_axis = np.zeros(count, np.float32), np.zeros((3, count), np.float32)
     state = np.zeros((flight.FIELDS, _LANES), np.float32)
     photon, rank = np.zeros((2, _LANES), np.int32)

@@ -13,6 +13,7 @@ from scipy.integrate import cumulative_trapezoid
 
 from gammatpc_jax.telescope.cross_sections import GRID_KEV, grid_place, interpolate, photon_data
 from gammatpc_jax.transport import argon
+from gammatpc_jax.transport.stepping import Array
 
 COMPTON, PHOTO, PAIR, RAYLEIGH = range(4)
 
@@ -69,7 +70,7 @@ class _Shells(NamedTuple):
     electrons: list[float]
 
 
-def _squeezed(momentum: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
+def _squeezed(momentum: Array) -> Array:
     return momentum / (abs(momentum) + _MOMENTUM_SCALE)
 
 
@@ -91,7 +92,7 @@ def _electrons_within_reach(shell: int, energy_keV: jax.Array, versine: jax.Arra
     binding_keV, mass_keV = _BINDING_KEV[shell], argon.ELECTRON_MASS_KEV
     product = energy_keV * jnp.maximum(energy_keV - binding_keV, 0) * versine
     highest = (product / mass_keV - binding_keV) / jnp.sqrt(2 * product + binding_keV**2)
-    place = jnp.asarray(_squeezed(highest) + 1) * ((_MOMENTUM_NODES - 1) / 2)
+    place = (_squeezed(highest) + 1) * ((_MOMENTUM_NODES - 1) / 2)
     return interpolate(_shells().electrons_below[shell], place)
 
 
