@@ -21,6 +21,7 @@ from trackjax.fusion import once
 _SITE_BITS = 5
 _TICKS_PER_NAT = 1024
 _DEAD = -30_000.0  # The log-likelihood of an empty slot. In ticks, with a site's index appended, it fits an int32.
+_FREE_PATH_MM = 100.0  # Typical; it only steers the search.
 _ESCAPED_KEV = np.geomspace(20.0, 20_000.0, 48, dtype=np.float32)
 
 
@@ -58,8 +59,11 @@ class _Layout(NamedTuple):
 
     block: Block
     step: Step  # `[..., from, to, events]`
-    corner: Corner  # `[earlier, site, later, events]`
+    corner: Corner  # `[earlier, site, later, 1, events]`
     handicap: jax.Array  # `[sites, events]`
+    real: jax.Array  # `[sites, 1]`, false for padding.
+    width: int  # The slots before this one hold photons that were absorbed; the rest, those that escaped.
+    codes: np.ndarray
 
 
 def _placed(tree: Any, axes: str) -> Any:
@@ -68,8 +72,12 @@ def _placed(tree: Any, axes: str) -> Any:
     return jax.tree.map(lambda array: array[index], tree)
 
 
-def _take(array: jax.Array, index: jax.Array) -> jax.Array:
-    return array.ravel().at[index].get(mode="promise_in_bounds")
+def _take(tree: Any, index: jax.Array) -> Any:
+    return jax.tree.map(lambda array: array.ravel().at[index].get(mode="promise_in_bounds"), tree)
+
+
+def _where(condition: Any, tree: Any, otherwise: Any) -> Any:
+    return jax.tree.map(functools.partial(jnp.where, condition), tree, otherwise)
 
 
 def _steps(block: Block) -> Step:
@@ -77,19 +85,35 @@ def _steps(block: Block) -> Step:
     return terms.step_between(xyz_mm[:, :, None], xyz_mm[:, None], variance_mm2[:, :, None] + variance_mm2[:, None])
 
 
-def _layout(block: Block, count: jax.Array, assumed: Assumptions) -> _Layout:
-    step, sites = once(_steps(block)), jnp.arange(len(block.deposit.keV))
-    variances_mm2 = tuple(_placed(block.variance_mm2, axis) for axis in "ijl")
-    corner = once(terms.corner_between(_placed(step, "ij"), _placed(step, "jl"), variances_mm2))
-    # Every order pays for every site in the end. Paying back what a site must cost keeps paths that have taken in
-    # a remote site from losing to those that have put it off. The sum is the same for all whole orders.
-    others = (sites[:, None] != sites) & (sites < count)
-    nearness = jnp.where(others[..., None], jnp.exp(step.log_spread - step.length_mm / 100), 0) + 1e-20
-    scale = jnp.ones_like(block.deposit.keV)
+def _handicaps(step: Step, real: jax.Array) -> jax.Array:
+    """Returns about what the steps to and from each site must cost, by Sinkhorn's scaling.
+
+    Paying that back keeps a path that has taken in a remote site from losing to one that has put it off. The sum is
+    the same for all whole orders.
+    """
+    others = real & ~np.eye(len(real), dtype=bool)
+    nearness = jnp.where(others[..., None], jnp.exp(step.log_spread - step.length_mm / _FREE_PATH_MM), 0) + 1e-20
+    scale = jnp.ones_like(nearness[0])
     for _ in range(4):
         scale = once(jnp.sqrt(scale / (nearness * scale).sum(axis=1)))
-    handicap = jnp.where(sites[:, None] < count, 2 * assumed.fair * jnp.log(scale), 0)
-    return _Layout(block, step, jax.tree.map(lambda array: array[..., 0, :], corner), once(handicap))
+    return jnp.where(real[:, None], 2 * jnp.log(scale), 0)
+
+
+def _layout(block: Block, count: jax.Array, width: int) -> _Layout:
+    step, real = once(_steps(block)), jnp.arange(len(block.deposit.keV)) < count
+    variances_mm2 = tuple(_placed(block.variance_mm2, axis) for axis in "ijl")
+    corner = once(terms.corner_between(_placed(step, "ij"), _placed(step, "jl"), variances_mm2))
+    return _Layout(block, step, corner, once(_handicaps(step, real)), real[:, None], width, _codes(len(real), width))
+
+
+def _codes(capacity: int, width: int) -> np.ndarray:
+    """Returns `[sites, slots]`. A path that gains a site moves to the slot `slot ^ code`, within its own group."""
+    groups = []
+    for size in (width, max(width // 4, 1)):
+        # Single bits come first, so that the hash is one to one for as many sites as can be.
+        codes = sorted(range(size), key=lambda code: (code.bit_count() > 1, code.bit_count() % 2 == 0))
+        groups.append(np.repeat(np.resize(codes, capacity)[:, None], size, axis=1))
+    return np.concatenate(groups, axis=1)
 
 
 def _on_step(block: Block, site: str, step: Step) -> jax.Array:
@@ -98,20 +122,21 @@ def _on_step(block: Block, site: str, step: Step) -> jax.Array:
 
 def _log_first(block: Block, step: Step, photon: Energy, assumed: Assumptions) -> tuple[jax.Array, Energy]:
     """Makes `j` the first site, and returns the incident energy too."""
-    scatter = terms.scatter_into(photon, _placed(block.deposit, "j"))
+    scatter = once(terms.scatter_into(photon, _placed(block.deposit, "j")))
     rate = terms.end_rate(scatter, assumed)
     if block.direction is not None:
-        rate *= terms.end_electron_odds(
-            scatter, _on_step(block, "j", step), _placed(block.concentration, "j"), first=True
-        )
-    return jnp.log(rate) + terms.log_source(scatter.before.keV, assumed), scatter.before
+        measured, concentration = _on_step(block, "j", step), _placed(block.concentration, "j")
+        rate *= terms.end_electron_odds(scatter, measured, concentration, first=True)
+    depth_mm = _placed(once(terms.least_depths_mm(block.xyz_mm)), "j")
+    log_arrival = terms.log_source(scatter.before.keV) + terms.log_entry(scatter, step, depth_mm, assumed)
+    return jnp.log(rate) + log_arrival, scatter.before
 
 
 def _log_last_escaped(block: Block, step: Step, arriving: Energy, assumed: Assumptions) -> jax.Array:
     """The photon flies from `j` to `l`, scatters there and escapes."""
     deposit = _placed(block.deposit, "l")
     escaped_keV = jnp.maximum(arriving.keV - deposit.keV, terms.LEAST_KEV)
-    # Where the arriving energy is vague the edge is too, but the slope at the edge is the one to go by.
+    # The cosine is far from linear in the energy, so a vague one must not excuse a deposit well beyond the edge.
     scatter = terms.scatter_into(Energy(escaped_keV, jnp.minimum(arriving.variance_keV2, escaped_keV**2 / 25)), deposit)
     rate = terms.end_rate(scatter, assumed)
     if block.direction is not None:
@@ -134,128 +159,117 @@ def _with_electron(rate: jax.Array, layout: _Layout, scatter: terms.Scatter) -> 
     if (block := layout.block).direction is None:
         return rate
     cosines = once([_on_step(block, "j", _placed(layout.step, axes)) for axes in ("ij", "jl")])
-    corner, concentration = _placed(layout.corner, "ijl"), _placed(block.concentration, "j")
+    corner, concentration = layout.corner, _placed(block.concentration, "j")
     return rate * terms.interior_electron_odds(scatter, corner.cosine, *cosines, concentration)
 
 
-def _extended(beam: _Beam, layout: _Layout, assumed: Assumptions) -> tuple[jax.Array, terms.Scatter]:
+def _extended(beam: _Beam, layout: _Layout, assumed: Assumptions) -> jax.Array:
     """Returns the log-likelihood of each path with each earlier site before it."""
     beam, arrival, departure = _placed(beam, "jls"), _placed(layout.step, "ij"), _placed(layout.step, "jl")
     scatter = once(terms.scatter_into(beam.photon, _placed(layout.block.deposit, "j")))
     before, after = once([terms.medium_at(keV, assumed) for keV in (scatter.before.keV, scatter.after_keV)])
     kinks = before.kinks_per_mm * arrival.length_mm + after.kinks_per_mm * departure.length_mm
-    rate = terms.interior_rate(scatter, _placed(layout.corner, "ijl"), kinks, after.kink_rad2, assumed)
-    return beam.log_likelihood + jnp.log(_with_electron(rate, layout, scatter)) + terms.log_flight(
-        before, arrival
-    ), scatter
+    rate = terms.interior_rate(scatter, layout.corner, kinks, after.kink_rad2, assumed)
+    return beam.log_likelihood + jnp.log(_with_electron(rate, layout, scatter)) + terms.log_flight(before, arrival)
 
 
 def _escape_start(layout: _Layout, assumed: Assumptions) -> tuple[jax.Array, Energy]:
     """Three sites end a path that escapes: the angle at the middle one gives the energy."""
-    deposit, corner = _placed(layout.block.deposit, "j"), _placed(layout.corner, "ijl")
+    deposit, corner = _placed(layout.block.deposit, "j"), layout.corner
     photon, slope_keV = once(terms.energy_by_angle(deposit, corner, assumed))
     scatter = terms.scatter_into(photon, deposit)
     rate = terms.klein_nishina_per_mm_keV(scatter.before.keV, photon.keV, corner.cosine) * slope_keV
     log_likelihood = jnp.log(_with_electron(rate, layout, scatter))
     log_likelihood += terms.log_flight(terms.medium_at(scatter.before.keV, assumed), _placed(layout.step, "ij"))
     log_likelihood += _log_last_escaped(layout.block, _placed(layout.step, "jl"), photon, assumed)
-    return once((log_likelihood, scatter.before))
+    return once((log_likelihood + _log_opening(layout), scatter.before))
 
 
-def _sources(capacity: int, slots: tuple[int, int]) -> np.ndarray:
-    """Returns `[sites, slots]`: the slot whose paths come to each slot when they gain that site."""
-    groups = []
-    for start, size in zip((0, slots[0]), slots, strict=True):
-        # Single bits first, so that the hash is one to one for as many sites as can be.
-        codes = np.resize(
-            sorted(range(size), key=lambda code: (code.bit_count() > 1, code.bit_count() % 2 == 0)), capacity
-        )
-        groups.append(start + (np.arange(size) ^ codes[:, None]))
-    return np.concatenate(groups, axis=1)
+def _log_opening(layout: _Layout) -> jax.Array:
+    """Returns the handicaps of the last two sites, `j` and `l`, if they are two real sites."""
+    real = (
+        _placed(layout.real, "j")
+        & _placed(layout.real, "l")
+        & _placed(~np.eye(len(layout.real), dtype=bool)[..., None], "jl")
+    )
+    return jnp.where(real, _placed(layout.handicap, "j") + _placed(layout.handicap, "l"), 2 * _DEAD)
 
 
-def _survivors(log_likelihood: jax.Array, sources: np.ndarray) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns the best path into each slot: its log-likelihood, later site and former slot."""
+def _is_opening_slot(layout: _Layout, *, escaped: bool) -> np.ndarray:
+    """Returns `[site, later, slot, 1]`: whether a path of just those two sites belongs in that slot."""
+    slot = np.arange(layout.codes.shape[1])
+    return (slot ^ layout.codes[:, None] ^ layout.codes == escaped * layout.width)[..., None]
+
+
+def _absorbed_start(layout: _Layout, assumed: Assumptions) -> _Beam:
+    """Two sites end a path whose photon is absorbed."""
+    log_likelihood, photon = _last_absorbed(layout.block, _placed(layout.step, "jl"), assumed)
+    log_likelihood = jnp.where(_is_opening_slot(layout, escaped=False), log_likelihood + _log_opening(layout), _DEAD)
+    bits = 1 << jnp.arange(len(layout.real))[:, None]
+    beam = _Beam(log_likelihood, _placed(bits, "j") | _placed(bits, "l"), photon)
+    return jax.tree.map(lambda array: jnp.broadcast_to(array, log_likelihood.shape)[0], beam)
+
+
+def _survivors(log_likelihood: jax.Array, codes: np.ndarray) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the best path into each slot: its log-likelihood, and flat indices of its former slot and its corner."""
     capacity, _, _, slots, events = log_likelihood.shape
     ticks = (jnp.maximum(log_likelihood, _DEAD) * _TICKS_PER_NAT).astype(jnp.int32)
     # With the index in the low bits, a plain maximum does the work of the far slower argmax.
     best = once((ticks << _SITE_BITS) | jnp.arange(capacity)[:, None, None]).max(axis=2)
-    rows = np.arange(capacity**2).reshape(capacity, capacity, 1) * slots + sources[:, None]
-    best = once(best.reshape(-1, events)[rows])
-    return (best >> _SITE_BITS) / _TICKS_PER_NAT, best & (2**_SITE_BITS - 1), jnp.asarray(sources)[:, None, :, None]
+    site, pair = np.arange(capacity)[:, None], np.arange(capacity**2).reshape(capacity, capacity, 1)
+    former_slot = (np.arange(slots) ^ codes)[:, None]
+    best = once(best.reshape(-1, events)[pair * slots + former_slot])
+    later, event = best & (2**_SITE_BITS - 1), jnp.arange(events)
+    pointer = ((site[..., None] * capacity + later) * slots + former_slot[..., None]) * events + event
+    return once(((best >> _SITE_BITS) / _TICKS_PER_NAT, pointer, (pair[..., None] * capacity + later) * events + event))
 
 
-def _search(layout: _Layout, count: jax.Array, slots: tuple[int, int], assumed: Assumptions) -> tuple[_Beam, jax.Array]:
+def _search(layout: _Layout, count: jax.Array, assumed: Assumptions) -> tuple[_Beam, jax.Array]:
     """Returns the whole paths but for their first scatter, and each round's pointers to the round before."""
-    capacity, events = layout.handicap.shape
-    shape, sites, sources = (capacity, capacity, sum(slots), events), jnp.arange(capacity), _sources(capacity, slots)
-    i, j, k = (_placed(sites[:, None], axis) for axis in "ijl")
-    slot, event = jnp.arange(sum(slots))[:, None], jnp.arange(events)
-    paid = _placed(layout.handicap, "j") + _placed(layout.handicap, "l")
-    real = (j != k) & (j < count) & (k < count) & (slot == _placed(sources[:, :1], "j") ^ _placed(sources[:, :1], "l"))
-    absorbed, photon = _last_absorbed(layout.block, _placed(layout.step, "jl"), assumed)
-    start = _Beam(jnp.where(real, absorbed + paid, _DEAD), (1 << j) | (1 << k), photon)
-    start = jax.tree.map(lambda array: jnp.broadcast_to(array[0], shape), start)
     escape_start, escape_photon = _escape_start(layout, assumed)
-    escape_slot = slots[0] + (
-        _placed(sources[:, slots[0], None] - slots[0], "j") ^ _placed(sources[:, slots[0], None] - slots[0], "l")
-    )
-    escape_start = once(jnp.where((j != k) & (j < count) & (k < count), escape_start + paid, _DEAD))
+    capacity, slots = layout.codes.shape
+    earlier_bit, escapes = _placed(1 << jnp.arange(capacity)[:, None], "i"), jnp.arange(slots)[:, None] >= layout.width
 
-    def advance(round_: jax.Array, state: tuple[_Beam, jax.Array]) -> tuple[_Beam, jax.Array]:
+    def advance(turn: jax.Array, state: tuple[_Beam, jax.Array]) -> tuple[_Beam, jax.Array]:
         beam, pointers = state
-        extended, _ = _extended(beam, layout, assumed)
-        extended = jnp.where((round_ == 0) & (slot == escape_slot), escape_start, extended)
-        free = (beam.used >> i & 1 == 0) & (i < count)
-        best, later, source = _survivors(jnp.where(free, extended + _placed(layout.handicap, "i"), _DEAD), sources)
-        earlier, site = sites[:, None, None, None], sites[:, None, None]
-        pointer, triple = once(
-            (
-                ((site * capacity + later) * sum(slots) + source) * events + event,
-                ((earlier * capacity + site) * capacity + later) * events + event,
-            )
-        )
-        used, photon = once(jax.tree.map(lambda array: _take(array, pointer), (beam.used, beam.photon)))
-        corner = once(jax.tree.map(lambda array: _take(array, triple), layout.corner))
-        photon = terms.refined(
-            terms.scatter_into(photon, jax.tree.map(lambda a: a[:, None], layout.block.deposit)), corner, assumed
-        )
-        photon = jax.lax.cond(
-            round_ == 0,
-            lambda: jax.tree.map(lambda a, b: jnp.where(slot >= slots[0], _take(a, triple), b), escape_photon, photon),
-            lambda: photon,
-        )
-        return _Beam(best, used | 1 << earlier, photon), pointers.at[round_].set(pointer)
+        opens = (turn == 0) & _is_opening_slot(layout, escaped=True)
+        extended = jnp.where(opens, escape_start, _extended(beam, layout, assumed)) + _placed(layout.handicap, "i")
+        free = (beam.used & earlier_bit == 0) & _placed(layout.real, "i")
+        best, pointer, triple = _survivors(jnp.where(free, extended, _DEAD), layout.codes)
+        used, photon = once(_take((beam.used, beam.photon), pointer))
+        scatter = terms.scatter_into(photon, jax.tree.map(lambda array: array[:, None], layout.block.deposit))
+        photon = terms.refined(scatter, once(_take(layout.corner, triple)), assumed)
+        photon = jax.lax.cond(turn == 0, lambda: _where(escapes, _take(escape_photon, triple), photon), lambda: photon)
+        return _Beam(best, used | earlier_bit[:, 0], photon), pointers.at[turn].set(pointer)
 
-    return jax.lax.fori_loop(0, count - 2, advance, (start, jnp.zeros((capacity - 2, *shape), jnp.int32)))
+    start = _absorbed_start(layout, assumed)
+    return jax.lax.fori_loop(0, count - 2, advance, (start, jnp.zeros((capacity - 2, *start.used.shape), jnp.int32)))
 
 
-def _verdict(log_likelihood: jax.Array, incident: Energy, escapes: np.ndarray) -> tuple[jax.Array, Found]:
-    """Chooses the likeliest first two sites from `[first, second, slot, events]`, and returns their best slot too."""
+def _verdict(log_likelihood: jax.Array, incident: Energy, escapes: np.ndarray, worth: Any) -> tuple[jax.Array, Found]:
+    """Chooses the first two sites from `[first, second, slot, events]`, and returns their best slot's flat index."""
     slots, events = log_likelihood.shape[2:]
     log_likelihood, event = log_likelihood.reshape(-1, slots, events), jnp.arange(events)
     peak = log_likelihood.max(axis=(0, 1))
     weight = once(jnp.exp(log_likelihood - peak))
-    by_pair, escaping = once((weight.sum(axis=1), (weight * escapes[:, None]).sum(axis=1)))
-    pair, total = by_pair.argmax(axis=0), by_pair.sum(axis=0)
-    chosen = by_pair[pair, event]
-    escaped = escaping[pair, event] > chosen / 2
-    slot = jnp.where(escapes == escaped[:, None], log_likelihood[pair, :, event], 2 * _DEAD).argmax(axis=1)
+    absorbed, escaping = once([(weight * group[:, None]).sum(axis=1) for group in (~escapes, escapes)])
+    pair, by_pair = (absorbed + worth * escaping).argmax(axis=0), absorbed + escaping
+    chosen, total, escaped = by_pair[pair, event], by_pair.sum(axis=0), (escaping > absorbed)[pair, event]
+    slot = jnp.where(escapes == escaped[:, None], log_likelihood[pair, :, event], -jnp.inf).argmax(axis=1)
     index = (pair * slots + slot) * events + event
     runner_up = jnp.where(jnp.arange(len(by_pair))[:, None] == pair, 0, by_pair).max(axis=0)
-    scores = -peak - jnp.log(jnp.maximum(jnp.stack([chosen, runner_up]), 1e-30))
-    incident = jax.tree.map(lambda array: _take(array, index), incident)
-    return index, Found(None, escaped, incident, chosen / total, escaping.sum(axis=0) / total, scores)
+    scores = -jnp.log(jnp.maximum(jnp.stack([chosen, runner_up]) / total, 1e-30))
+    return index, Found(None, escaped, _take(incident, index), chosen / total, escaping.sum(axis=0) / total, scores)
 
 
-@functools.partial(jax.jit, static_argnames="slots")
-def order_many(block: Block, count: jax.Array, assumed: Assumptions, *, slots: tuple[int, int]) -> Found:
-    """Orders events of `count` sites, three or more. `slots` are powers of two, for contained and escaped photons."""
-    layout = _layout(block, count, assumed)
-    beam, pointers = _search(layout, count, slots, assumed)
+@functools.partial(jax.jit, static_argnames="width")
+def order_many(block: Block, count: jax.Array, assumed: Assumptions, *, width: int) -> Found:
+    """Orders events of `count` sites, three or more. `width`, a power of two, is the slots for each pair of sites."""
+    layout = _layout(block, count, width)
+    beam, pointers = _search(layout, count, assumed)
     first, incident = _log_first(block, _placed(layout.step, "jl"), _placed(beam.photon, "jls"), assumed)
-    log_likelihood = once(beam.log_likelihood + first[0] - layout.handicap.sum(axis=0))
-    index, found = _verdict(log_likelihood, incident, np.arange(sum(slots)) >= slots[0])
+    log_likelihood = once(jnp.where(beam.log_likelihood > _DEAD / 2, beam.log_likelihood + first[0], _DEAD))
+    index, found = _verdict(log_likelihood, incident, np.arange(layout.codes.shape[1]) >= width, assumed.escape_worth)
     capacity, per_pair = len(layout.handicap), log_likelihood[0, 0].size
 
     def follow(index: jax.Array, position: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -276,11 +290,11 @@ def order_few(block: Block, count: jax.Array, assumed: Assumptions) -> Found:
     photon = jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=-2), contained, arriving)
     first, incident = _log_first(block, step, photon, assumed)
     # A lone site is the step of no length from site 0 to itself, and its `photon` is the incident one.
-    log_likelihood = last + jnp.where(count == 2, first, terms.log_source(photon.keV, assumed))
-    incident = jax.tree.map(lambda two, one: jnp.where(count == 2, two, one), incident, photon)
+    log_likelihood = last + jnp.where(count == 2, first, terms.log_source(photon.keV))
+    incident = _where(count == 2, incident, photon)
     real = jnp.where(count == 2, ~np.eye(2, dtype=bool), np.diag([True, False]))
     log_likelihood = once(jnp.where(real[..., None, None], log_likelihood[0], _DEAD))
-    index, found = _verdict(log_likelihood, incident, np.arange(len(_ESCAPED_KEV) + 1) > 0)
+    index, found = _verdict(log_likelihood, incident, np.arange(len(_ESCAPED_KEV) + 1) > 0, assumed.escape_worth)
     pair = index // log_likelihood[0, 0].size
     # The energy is only bounded, so its error is the spread over the grid.
     weight = jax.nn.softmax(log_likelihood[:, :, 1:], axis=(0, 1, 2))

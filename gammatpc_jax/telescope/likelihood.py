@@ -16,10 +16,15 @@ from gammatpc_jax.telescope import cross_sections
 from gammatpc_jax.telescope.pointing import cos_scatter
 from gammatpc_jax.transport import argon
 from gammatpc_jax.transport.argon import ELECTRON_MASS_KEV
+from trackjax.fusion import once
 
 LEAST_KEV = 1.0  # Measured energies can be zero or less; a photon's cannot.
 # Argon's Compton profile (Biggs et al., 1975) as three Gaussians, roughly the M, L and K shells.
 _SHELL_SHARES, _SHELL_MOMENTA_KEV = (0.436, 0.449, 0.115), (2.89, 12.7, 40.1)
+_TYPICAL_MOMENTUM_KEV = 8.0  # Where one Gaussian has to stand for the three.
+_RAYLEIGH_KEV = 8.0  # A Rayleigh scatter's momentum transfer, as it shows in the angle at an end of the step.
+_MOST_FREE_PATHS = 60.0  # A site further off than this is a stray, however far.
+_WALLS = 24
 _FITTED_KEV = (10.0, 20_000.0)
 _STRAY_ELECTRONS = 0.15  # The share of directions that are no better than a guess, whatever their cone.
 
@@ -27,13 +32,10 @@ _STRAY_ELECTRONS = 0.15  # The share of directions that are no better than a gue
 class Assumptions(NamedTuple):
     """What the sites do not tell about the detector."""
 
-    threshold_keV: float = 0.0  # Scatters that leave less are not seen.
-    wall_mm: float = 300.0  # A typical path from a site out of the argon; infinite if no photon escapes.
-    outliers: float = 0.002  # The share of scatters whose angle means nothing: merged sites, stray photons.
-    rayleigh_keV: float = 6.0
-    slope: float = 1.0
-    typical_keV: float = 8.0
-    fair: float = 1.0
+    threshold_keV: float  # Scatters that leave less are not seen.
+    wall_mm: float  # A typical path from a site out of the argon; infinite if no photon escapes.
+    outliers: float  # The share of scatters whose angle means nothing: merged sites, stray photons.
+    escape_worth: float  # Of getting an escaped photon's first sites right, against a contained one's.
 
 
 class Energy(NamedTuple):
@@ -141,14 +143,14 @@ def medium_at(energy_keV: jax.Array, assumed: Assumptions) -> Medium:
     lost_per_mm = lost_keV * klein_nishina_per_mm_keV(energy_keV, energy_keV, 0.6)
     lost_per_mm = jnp.minimum(lost_per_mm, 0.9 * depositing_per_mm)
     # A lost scatter moves m x lost_keV of squared momentum on average. Half is in the plane; an end sees a third.
-    momentum_keV2 = rayleigh_per_mm * assumed.rayleigh_keV**2 + lost_per_mm * ELECTRON_MASS_KEV * lost_keV / 6
+    momentum_keV2 = rayleigh_per_mm * _RAYLEIGH_KEV**2 + lost_per_mm * ELECTRON_MASS_KEV * lost_keV / 6
     kinks_per_mm = rayleigh_per_mm + lost_per_mm
     return Medium(depositing_per_mm - lost_per_mm, kinks_per_mm, momentum_keV2 / (kinks_per_mm * energy_keV**2))
 
 
 def log_flight(medium: Medium, step: Step) -> jax.Array:
     """The photon spreads over the sphere, and crosses the step without leaving a site."""
-    return step.log_spread - medium.sites_per_mm * step.length_mm
+    return step.log_spread - jnp.minimum(medium.sites_per_mm * step.length_mm, _MOST_FREE_PATHS)
 
 
 def log_absorption(energy_keV: jax.Array, assumed: Assumptions) -> jax.Array:
@@ -162,9 +164,42 @@ def log_escape(energy_keV: jax.Array, assumed: Assumptions) -> jax.Array:
     return -jnp.log(1 + medium_at(energy_keV, assumed).sites_per_mm * assumed.wall_mm)
 
 
-def log_source(energy_keV: jax.Array, assumed: Assumptions) -> jax.Array:
+def log_source(energy_keV: jax.Array) -> jax.Array:
     """The prior of the incident energy: even in its logarithm, and fading beyond 10 MeV."""
-    return -assumed.slope * jnp.log(energy_keV) - jnp.log(1 + (energy_keV / 10_000) ** 2)
+    return -jnp.log(energy_keV) - jnp.log(1 + (energy_keV / 10_000) ** 2)
+
+
+def _wall_normals(like: jax.Array) -> np.ndarray:
+    """Returns `[3, walls, 1, ...]`, spread evenly over the sphere, to go with the vectors `like[:, None]`."""
+    z, azimuth = 1 - (2 * np.arange(_WALLS) + 1) / _WALLS, math.pi * (3 - math.sqrt(5)) * np.arange(_WALLS)
+    normals = np.stack([np.sqrt(1 - z**2) * np.cos(azimuth), np.sqrt(1 - z**2) * np.sin(azimuth), z], dtype=np.float32)
+    return normals.reshape(3, _WALLS, *[1] * (like.ndim - 1))
+
+
+def least_depths_mm(xyz_mm: jax.Array) -> jax.Array:
+    """Turns `[3, sites, ...]` into `[walls, sites, ...]`, the depth under walls that have all the sites inside."""
+    height_mm = dot(_wall_normals(xyz_mm), xyz_mm[:, None])
+    return height_mm.max(axis=1, keepdims=True) - height_mm
+
+
+def log_entry(scatter: Scatter, departure: Step, depth_mm: jax.Array, assumed: Assumptions) -> jax.Array:
+    """The photon reaches its first site through some wall, from somewhere on its cone.
+
+    This holds for any convex detector, and favours a first site on the outside of the event with a cone that opens
+    outwards. The mean is over the walls and over two sides of the cone.
+    """
+    on_axis = once(-dot(_wall_normals(departure.unit), departure.unit[:, None]))
+    cosine = jnp.clip(scatter.cosine, -1, 1)
+    per_mm, sine, off_axis = once(
+        (
+            medium_at(scatter.before.keV, assumed).sites_per_mm,
+            jnp.sqrt(1 - cosine**2),
+            jnp.sqrt(abs(1 - on_axis**2) / 2),
+        )
+    )
+    slants = (jnp.maximum(on_axis * cosine + side * off_axis * sine, 1e-3) for side in (-1, 1))
+    reach = sum(slant * jnp.exp(-jnp.minimum(per_mm * depth_mm / slant, 40)) for slant in slants)
+    return jnp.log(2 * once(reach).mean(axis=0) + 1e-3)
 
 
 def _doppler_per_keV2(scatter: Scatter, cosine: Any) -> jax.Array:
@@ -238,7 +273,7 @@ def energy_by_angle(deposit: Energy, corner: Corner, assumed: Assumptions) -> tu
     after_keV = jnp.maximum(after_keV, LEAST_KEV)
     scatter = scatter_into(Energy(after_keV, jnp.zeros(())), Energy(deposit_keV, deposit.variance_keV2))
     variance = scatter.variance + _of_cosine(corner.variance_rad2, corner.cosine)
-    variance += assumed.typical_keV**2 * _doppler_per_keV2(scatter, 1 - turn)
+    variance += _TYPICAL_MOMENTUM_KEV**2 * _doppler_per_keV2(scatter, 1 - turn)
     slope_keV = after_keV * scatter.before.keV / (turn * (after_keV + scatter.before.keV))
     return Energy(after_keV, jnp.minimum(variance * slope_keV**2, after_keV**2 / 4)), slope_keV
 
@@ -250,9 +285,8 @@ def electron_odds(along: Any, across: Any, concentration: jax.Array) -> jax.Arra
     the ring's axis. If the direction itself is expected, it is the axis, and `across` is zero.
     """
     peak = 2 * concentration / -jnp.expm1(-2 * concentration)
-    ring = jax.lax.rsqrt(
-        1 + 2 * concentration * across * (1 + (math.pi - 1) * concentration * across / (1 + concentration * across))
-    )
+    spread = concentration * across
+    ring = jax.lax.rsqrt(1 + 2 * spread * (1 + math.pi * spread) / (1 + spread))  # exp(-x) I0(x) at both extremes.
     falloff = jnp.exp(jnp.maximum(concentration * jnp.minimum(along + across - 1, 0), -40))
     return _STRAY_ELECTRONS + (1 - _STRAY_ELECTRONS) * peak * ring * falloff
 

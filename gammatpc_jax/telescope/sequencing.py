@@ -13,8 +13,7 @@ from trackjax import ragged
 from trackjax.errors import InputError
 
 METHODS = ("likelihood", "classic")
-_CAPACITIES = (2, 5, 8, 11, 16)  # Each is compiled once.
-_EVENTS_PER_BLOCK = 32
+_EVENTS_BY_CAPACITY = {2: 128, 5: 64, 8: 32, 11: 16, 16: 8}  # Each shape is compiled once.
 _LEAST_SIGMA_KEV = 0.15  # A deposit measured as zero is not known exactly.
 
 
@@ -25,11 +24,10 @@ def sequence(
     beam_width: int = 4,
     threshold_keV: float = 0.0,
     wall_mm: float = 300.0,
-    outliers: float = 0.002,
+    outliers: float = 0.001,
+    escape_worth: float = 0.05,
     max_sites: int = 5,
     keep_ambiguous: bool = False,
-    escape_width: int = 1,
-    **tune: float,
 ) -> Ordering:
     """Orders each event's sites, knowing neither the source's energy nor its direction."""
     sites.check()
@@ -43,8 +41,8 @@ def sequence(
     if method == "classic":
         ordering = _by_classic_score(sites, max_sites, keep_ambiguous)
     else:
-        assumed = Assumptions(float(threshold_keV), float(wall_mm), float(outliers), **tune)
-        ordering = _by_likelihood(sites, (beam_width, escape_width), assumed)
+        assumed = Assumptions(float(threshold_keV), float(wall_mm), float(outliers), float(escape_worth))
+        ordering = _by_likelihood(sites, beam_width, assumed)
     return ordering._replace(order=ordering.order[rank])
 
 
@@ -128,19 +126,19 @@ def _as_rows(sites: Sites) -> beam.Block:
     return jax.tree.map(lambda array: array.astype(np.float32), block)
 
 
-def _by_likelihood(sites: Sites, slots: tuple[int, int], assumed: Assumptions) -> Ordering:
+def _by_likelihood(sites: Sites, width: int, assumed: Assumptions) -> Ordering:
     ordering = _unordered(sites)
-    coarse, merged_into = _coarsened(sites, _CAPACITIES[-1])
+    coarse, merged_into = _coarsened(sites, max(_EVENTS_BY_CAPACITY))
     columns, counts, coarse_order = _as_rows(coarse), np.diff(coarse.offsets), np.zeros(len(coarse.energy_keV), int)
     for count in np.unique(counts[counts > 0]).tolist():
-        events, capacity = np.flatnonzero(counts == count), next(size for size in _CAPACITIES if size >= count)
+        events, capacity = np.flatnonzero(counts == count), next(size for size in _EVENTS_BY_CAPACITY if size >= count)
         parts = []
-        for starts in ragged.blocks(coarse.offsets[events], _EVENTS_PER_BLOCK):
+        for starts in ragged.blocks(coarse.offsets[events], _EVENTS_BY_CAPACITY[capacity]):
             rows = starts + np.minimum(np.arange(capacity), count - 1)[:, None]
             block = jax.tree.map(lambda array, rows=rows: array[..., rows], columns)
             few = count <= 2
             parts.append(
-                beam.order_few(block, count, assumed) if few else beam.order_many(block, count, assumed, slots=slots)
+                beam.order_few(block, count, assumed) if few else beam.order_many(block, count, assumed, width=width)
             )
         found = jax.tree.map(lambda *arrays, real=len(events): np.concatenate(arrays, axis=-1)[..., :real], *parts)
         coarse_order[coarse.offsets[events] + found.path[:count]] = np.arange(count)[:, None]
