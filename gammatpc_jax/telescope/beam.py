@@ -26,7 +26,7 @@ _ESCAPED_KEV = np.geomspace(20.0, 20_000.0, 48, dtype=np.float32)
 
 
 class Block(NamedTuple):
-    """Events of equally many sites, padded to a capacity; all arrays are `[..., sites, events]`."""
+    """Events padded to one capacity; all arrays are `[..., sites, events]`."""
 
     xyz_mm: Any
     variance_mm2: Any
@@ -61,7 +61,7 @@ class _Layout(NamedTuple):
     step: Step  # `[..., from, to, events]`
     corner: Corner  # `[earlier, site, later, 1, events]`
     handicap: jax.Array  # `[sites, events]`
-    real: jax.Array  # `[sites, 1]`, false for padding.
+    real: jax.Array  # `[sites, events]`, false for padding.
     width: int  # The slots before this one hold photons that were absorbed; the rest, those that escaped.
     codes: np.ndarray
 
@@ -91,19 +91,19 @@ def _handicaps(step: Step, real: jax.Array) -> jax.Array:
     Paying that back keeps a path that has taken in a remote site from losing to one that has put it off. The sum is
     the same for all whole orders.
     """
-    others = real & ~np.eye(len(real), dtype=bool)
-    nearness = jnp.where(others[..., None], jnp.exp(step.log_spread - step.length_mm / _FREE_PATH_MM), 0) + 1e-20
+    others = real & ~np.eye(len(real), dtype=bool)[..., None]
+    nearness = jnp.where(others, jnp.exp(step.log_spread - step.length_mm / _FREE_PATH_MM), 0) + 1e-20
     scale = jnp.ones_like(nearness[0])
     for _ in range(4):
         scale = once(jnp.sqrt(scale / (nearness * scale).sum(axis=1)))
-    return jnp.where(real[:, None], 2 * jnp.log(scale), 0)
+    return jnp.where(real, 2 * jnp.log(scale), 0)
 
 
 def _layout(block: Block, count: jax.Array, width: int) -> _Layout:
-    step, real = once(_steps(block)), jnp.arange(len(block.deposit.keV)) < count
+    step, real = once(_steps(block)), jnp.arange(len(block.deposit.keV))[:, None] < count
     variances_mm2 = tuple(_placed(block.variance_mm2, axis) for axis in "ijl")
     corner = once(terms.corner_between(_placed(step, "ij"), _placed(step, "jl"), variances_mm2))
-    return _Layout(block, step, corner, once(_handicaps(step, real)), real[:, None], width, _codes(len(real), width))
+    return _Layout(block, step, corner, once(_handicaps(step, real)), real, width, _codes(len(real), width))
 
 
 def _codes(capacity: int, width: int) -> np.ndarray:
@@ -178,7 +178,7 @@ def _escape_start(layout: _Layout, assumed: Assumptions) -> tuple[jax.Array, Ene
     deposit, corner = _placed(layout.block.deposit, "j"), layout.corner
     photon, slope_keV = once(terms.energy_by_angle(deposit, corner, assumed))
     scatter = terms.scatter_into(photon, deposit)
-    rate = terms.klein_nishina_per_mm_keV(scatter.before.keV, photon.keV, corner.cosine) * slope_keV
+    rate = terms.klein_nishina_per_mm_keV(scatter, corner.cosine) * slope_keV
     log_likelihood = jnp.log(_with_electron(rate, layout, scatter))
     log_likelihood += terms.log_flight(terms.medium_at(scatter.before.keV, assumed), _placed(layout.step, "ij"))
     log_likelihood += _log_last_escaped(layout.block, _placed(layout.step, "jl"), photon, assumed)
@@ -240,10 +240,14 @@ def _search(layout: _Layout, count: jax.Array, assumed: Assumptions) -> tuple[_B
         scatter = terms.scatter_into(photon, jax.tree.map(lambda array: array[:, None], layout.block.deposit))
         photon = terms.refined(scatter, once(_take(layout.corner, triple)), assumed)
         photon = jax.lax.cond(turn == 0, lambda: _where(escapes, _take(escape_photon, triple), photon), lambda: photon)
-        return _Beam(best, used | earlier_bit[:, 0], photon), pointers.at[turn].set(pointer)
+        return _where(turn < count - 2, _Beam(best, used | earlier_bit[:, 0], photon), beam), pointers.at[turn].set(
+            pointer
+        )
 
     start = _absorbed_start(layout, assumed)
-    return jax.lax.fori_loop(0, count - 2, advance, (start, jnp.zeros((capacity - 2, *start.used.shape), jnp.int32)))
+    return jax.lax.fori_loop(
+        0, count.max() - 2, advance, (start, jnp.zeros((capacity - 2, *start.used.shape), jnp.int32))
+    )
 
 
 def _verdict(log_likelihood: jax.Array, incident: Energy, escapes: np.ndarray, worth: Any) -> tuple[jax.Array, Found]:
@@ -264,7 +268,7 @@ def _verdict(log_likelihood: jax.Array, incident: Energy, escapes: np.ndarray, w
 
 @functools.partial(jax.jit, static_argnames="width")
 def order_many(block: Block, count: jax.Array, assumed: Assumptions, *, width: int) -> Found:
-    """Orders events of `count` sites, three or more. `width`, a power of two, is the slots for each pair of sites."""
+    """Orders events of three sites or more, `count` in each. `width`, a power of two, is the slots for each pair of sites."""
     layout = _layout(block, count, width)
     beam, pointers = _search(layout, count, assumed)
     first, incident = _log_first(block, _placed(layout.step, "jl"), _placed(beam.photon, "jls"), assumed)
@@ -292,8 +296,8 @@ def order_few(block: Block, count: jax.Array, assumed: Assumptions) -> Found:
     # A lone site is the step of no length from site 0 to itself, and its `photon` is the incident one.
     log_likelihood = last + jnp.where(count == 2, first, terms.log_source(photon.keV))
     incident = _where(count == 2, incident, photon)
-    real = jnp.where(count == 2, ~np.eye(2, dtype=bool), np.diag([True, False]))
-    log_likelihood = once(jnp.where(real[..., None, None], log_likelihood[0], _DEAD))
+    real = jnp.where(count == 2, ~np.eye(2, dtype=bool)[..., None], np.diag([True, False])[..., None])
+    log_likelihood = once(jnp.where(real[:, :, None], log_likelihood[0], _DEAD))
     index, found = _verdict(log_likelihood, incident, np.arange(len(_ESCAPED_KEV) + 1) > 0, assumed.escape_worth)
     pair = index // log_likelihood[0, 0].size
     # The energy is only bounded, so its error is the spread over the grid.

@@ -2,10 +2,11 @@
 
 import itertools
 
+import jax
 import numpy as np
 
 from gammatpc_jax.telescope.cross_sections import attenuation_per_mm
-from gammatpc_jax.telescope.likelihood import klein_nishina_per_mm_keV
+from gammatpc_jax.telescope.likelihood import Energy, klein_nishina_per_mm_keV, scatter_into
 from gammatpc_jax.telescope.pointing import cos_scatter
 
 MOST_SITES = 9  # Every order is scored.
@@ -33,6 +34,13 @@ def best_orders(xyz_mm: np.ndarray, energy_keV: np.ndarray) -> tuple[np.ndarray,
     return np.concatenate(best), np.concatenate(lowest)
 
 
+@jax.jit
+def _scattered_then_absorbed(first_keV: jax.Array, second_keV: jax.Array) -> jax.Array:
+    """Klein-Nishina per solid angle, times argon's photoabsorption."""
+    scatter = scatter_into(Energy(second_keV, 0), Energy(first_keV, 0))
+    return klein_nishina_per_mm_keV(scatter, scatter.cosine) * second_keV**2 * attenuation_per_mm(second_keV).photo
+
+
 def two_site_orders(energy_keV: np.ndarray, *, keep_ambiguous: bool) -> tuple[np.ndarray, np.ndarray]:
     """Returns the order that kinematics allows, or -1, and each order's share of Klein-Nishina times photoabsorption.
 
@@ -41,8 +49,7 @@ def two_site_orders(energy_keV: np.ndarray, *, keep_ambiguous: bool) -> tuple[np
     total_keV, second_keV = energy_keV.sum(axis=1, keepdims=True), energy_keV[:, ::-1]
     cosine = cos_scatter(total_keV, second_keV)
     possible = cosine >= -1
-    per_solid_angle = klein_nishina_per_mm_keV(total_keV, second_keV, cosine.clip(-1, 1)) * second_keV**2
-    weight = np.where(possible, per_solid_angle * np.asarray(attenuation_per_mm(second_keV).photo), 0)
+    weight = np.where(possible, np.asarray(_scattered_then_absorbed(energy_keV, second_keV), np.float64), 0)
     ambiguous, accepted = possible.all(axis=1), possible.any(axis=1)
     share = weight.max(axis=1) / np.maximum(weight.sum(axis=1), 1e-300) * ambiguous
     orders = np.where(weight[:, :1] >= weight[:, 1:], [0, 1], [1, 0])

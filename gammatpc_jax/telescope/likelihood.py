@@ -16,6 +16,7 @@ from gammatpc_jax.telescope import cross_sections
 from gammatpc_jax.telescope.pointing import cos_scatter
 from gammatpc_jax.transport import argon
 from gammatpc_jax.transport.argon import ELECTRON_MASS_KEV
+from trackjax.errors import InputError
 from trackjax.fusion import once
 
 LEAST_KEV = 1.0  # Measured energies can be zero or less; a photon's cannot.
@@ -24,6 +25,7 @@ _SHELL_SHARES, _SHELL_MOMENTA_KEV = (0.436, 0.449, 0.115), (2.89, 12.7, 40.1)
 _TYPICAL_MOMENTUM_KEV = 8.0  # Where one Gaussian has to stand for the three.
 _RAYLEIGH_KEV = 8.0  # A Rayleigh scatter's momentum transfer, as it shows in the angle at an end of the step.
 _MOST_FREE_PATHS = 60.0  # A site further off than this is a stray, however far.
+_KLEIN_NISHINA_KEV_PER_MM = argon._THOMSON_PER_MM / 2 * argon._Z * ELECTRON_MASS_KEV
 _WALLS = 24
 _FITTED_KEV = (10.0, 20_000.0)
 _STRAY_ELECTRONS = 0.15  # The share of directions that are no better than a guess, whatever their cone.
@@ -37,12 +39,24 @@ class Assumptions(NamedTuple):
     outliers: float  # The share of scatters whose angle means nothing: merged sites, stray photons.
     escape_worth: float  # Of getting an escaped photon's first sites right, against a contained one's.
 
+    def checked(self) -> "Assumptions":
+        limits = {
+            "threshold_keV": (0, 200),
+            "wall_mm": (1, math.inf),
+            "outliers": (1e-6, 0.5),
+            "escape_worth": (1e-6, 1),
+        }
+        for name, value in self._asdict().items():
+            if not limits[name][0] <= value <= limits[name][1]:
+                raise InputError(f"{name} must be from {limits[name][0]:g} to {limits[name][1]:g}, not {value:g}")
+        return self
+
 
 class Energy(NamedTuple):
     """An estimate of a deposit's or a photon's energy."""
 
-    keV: jax.Array
-    variance_keV2: jax.Array
+    keV: Any
+    variance_keV2: Any
 
 
 class Step(NamedTuple):
@@ -65,6 +79,8 @@ class Scatter(NamedTuple):
 
     before: Energy
     after_keV: jax.Array
+    per_before_keV: jax.Array  # The two reciprocals, which keep divisions out of the search's innermost loop.
+    per_after_keV: jax.Array
     cosine: jax.Array
     variance: jax.Array  # Of the cosine.
     covariance_keV: jax.Array  # Of the cosine and the energy before.
@@ -111,16 +127,18 @@ def scatter_into(after: Energy, deposit: Energy) -> Scatter:
     return Scatter(
         Energy(before_keV, after.variance_keV2 + deposit.variance_keV2),
         after.keV,
+        1 / before_keV,
+        1 / after.keV,
         cos_scatter(before_keV, after.keV),
         by_after**2 * after.variance_keV2 + by_deposit**2 * deposit.variance_keV2,
         by_after * after.variance_keV2 + by_deposit * deposit.variance_keV2,
     )
 
 
-def klein_nishina_per_mm_keV(before_keV: Any, after_keV: Any, cosine: Any) -> Any:
+def klein_nishina_per_mm_keV(scatter: Scatter, cosine: Any) -> Any:
     """Returns the rate of Compton scatters per keV of deposit."""
-    shape = before_keV / after_keV + after_keV / before_keV - 1 + cosine**2
-    return argon._THOMSON_PER_MM / 2 * argon._Z * ELECTRON_MASS_KEV / before_keV**2 * shape
+    ratios = scatter.before.keV * scatter.per_after_keV + scatter.after_keV * scatter.per_before_keV
+    return _KLEIN_NISHINA_KEV_PER_MM * scatter.per_before_keV**2 * (ratios - 1 + cosine**2)
 
 
 @functools.cache
@@ -140,7 +158,7 @@ def medium_at(energy_keV: jax.Array, assumed: Assumptions) -> Medium:
     depositing_per_mm = _smooth_rate_per_mm(energy_keV, ("compton", "photo", "pair"), 9)
     rayleigh_per_mm = _smooth_rate_per_mm(energy_keV, ("rayleigh",), 4)
     lost_keV = jnp.minimum(assumed.threshold_keV, 2 * energy_keV**2 / (ELECTRON_MASS_KEV + 2 * energy_keV))
-    lost_per_mm = lost_keV * klein_nishina_per_mm_keV(energy_keV, energy_keV, 0.6)
+    lost_per_mm = lost_keV * 4 / 3 * _KLEIN_NISHINA_KEV_PER_MM / energy_keV**2  # Thomson's mean over the angle.
     lost_per_mm = jnp.minimum(lost_per_mm, 0.9 * depositing_per_mm)
     # A lost scatter moves m x lost_keV of squared momentum on average. Half is in the plane; an end sees a third.
     momentum_keV2 = rayleigh_per_mm * _RAYLEIGH_KEV**2 + lost_per_mm * ELECTRON_MASS_KEV * lost_keV / 6
@@ -161,12 +179,12 @@ def log_absorption(energy_keV: jax.Array, assumed: Assumptions) -> jax.Array:
 
 def log_escape(energy_keV: jax.Array, assumed: Assumptions) -> jax.Array:
     """The photon reaches a wall, at an exponentially distributed distance, before it leaves another site."""
-    return -jnp.log(1 + medium_at(energy_keV, assumed).sites_per_mm * assumed.wall_mm)
+    return jnp.maximum(-jnp.log(1 + medium_at(energy_keV, assumed).sites_per_mm * assumed.wall_mm), -2000)
 
 
 def log_source(energy_keV: jax.Array) -> jax.Array:
-    """The prior of the incident energy: even in its logarithm, and fading beyond 10 MeV."""
-    return -jnp.log(energy_keV) - jnp.log(1 + (energy_keV / 10_000) ** 2)
+    """The prior of the incident energy: even in its logarithm, fading below 100 keV and above 10 MeV."""
+    return -jnp.log(energy_keV * (1 + (100 / energy_keV) ** 4) * (1 + (energy_keV / 10_000) ** 2))
 
 
 def _wall_normals(like: jax.Array) -> np.ndarray:
@@ -204,8 +222,8 @@ def log_entry(scatter: Scatter, departure: Step, depth_mm: jax.Array, assumed: A
 
 def _doppler_per_keV2(scatter: Scatter, cosine: Any) -> jax.Array:
     """In the impulse approximation the cosine is off by the bound electron's momentum times q / (E E')."""
-    product_keV2 = scatter.before.keV * scatter.after_keV
-    return ((scatter.before.keV - scatter.after_keV) ** 2 + 2 * product_keV2 * (1 - cosine)) * (1 / product_keV2**2)
+    before, after = scatter.per_before_keV, scatter.per_after_keV
+    return (after - before) ** 2 + 2 * before * after * (1 - cosine)
 
 
 def _of_cosine(variance_rad2: jax.Array, cosine: jax.Array) -> jax.Array:
@@ -219,7 +237,7 @@ def _gaussians(scatter: Scatter, corner: Corner, kinks: Any, kink_rad2: Any) -> 
     measured = scatter.variance + _of_cosine(jnp.minimum(corner.variance_rad2, 1), middle) + 1e-10
     variances = [measured + keV**2 * _doppler_per_keV2(scatter, corner.cosine) for keV in _SHELL_MOMENTA_KEV]
     variances.append(variances[1] + _of_cosine(jnp.minimum(kink_rad2, 1), middle))
-    straight = 1 / (1 + kinks)
+    straight = jnp.maximum(1 - kinks, 0.3)
     outer, middle_shell, inner = _SHELL_SHARES
     shares = (outer * straight, middle_shell * straight, inner, (1 - inner) * (1 - straight))
     terms = []
@@ -233,7 +251,7 @@ def _gaussians(scatter: Scatter, corner: Corner, kinks: Any, kink_rad2: Any) -> 
 def interior_rate(scatter: Scatter, corner: Corner, kinks: Any, kink_rad2: Any, assumed: Assumptions) -> jax.Array:
     """Scatters per mm, keV and unit of cosine; `kinks` is how many are expected on the two steps together."""
     density = sum(term for term, _ in _gaussians(scatter, corner, kinks, kink_rad2)) + assumed.outliers / 2
-    return klein_nishina_per_mm_keV(scatter.before.keV, scatter.after_keV, corner.cosine) * density
+    return klein_nishina_per_mm_keV(scatter, corner.cosine) * density
 
 
 def refined(scatter: Scatter, corner: Corner, assumed: Assumptions) -> Energy:
@@ -258,11 +276,10 @@ def end_rate(scatter: Scatter, assumed: Assumptions) -> jax.Array:
         share * jax.nn.sigmoid(1.7 * (scatter.cosine + 1) * jax.lax.rsqrt(scatter.variance + keV**2 * doppler_per_keV2))
         for share, keV in zip(_SHELL_SHARES, _SHELL_MOMENTA_KEV, strict=True)
     )
-    rate = klein_nishina_per_mm_keV(scatter.before.keV, scatter.after_keV, jnp.clip(scatter.cosine, -1, 1))
+    rate = klein_nishina_per_mm_keV(scatter, jnp.clip(scatter.cosine, -1, 1))
     # Beyond the edge the formula grows without bound as the photon's energy vanishes.
-    return jnp.minimum(rate, klein_nishina_per_mm_keV(scatter.before.keV, scatter.before.keV / 40, 1)) * (
-        allowed + assumed.outliers / 10
-    )
+    at_edge = _KLEIN_NISHINA_KEV_PER_MM * scatter.per_before_keV**2 * (2 + 2 * scatter.before.keV / ELECTRON_MASS_KEV)
+    return jnp.minimum(rate, at_edge) * (allowed + assumed.outliers / 10)
 
 
 def energy_by_angle(deposit: Energy, corner: Corner, assumed: Assumptions) -> tuple[Energy, jax.Array]:

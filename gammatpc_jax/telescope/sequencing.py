@@ -1,7 +1,10 @@
 """Puts each photon's sites in the order in which it made them."""
 
 import dataclasses
-import math
+import functools
+import itertools
+import operator
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -13,7 +16,10 @@ from trackjax import ragged
 from trackjax.errors import InputError
 
 METHODS = ("likelihood", "classic")
-_EVENTS_BY_CAPACITY = {2: 128, 5: 64, 8: 32, 11: 16, 16: 8}  # Each shape is compiled once.
+_CAPACITIES = (2, 5, 8, 11, 16)  # Each is compiled once.
+_EVENTS_PER_BLOCK = 32  # With fewer, XLA's loops over them stay scalar.
+_WIDTHS = tuple(2**power for power in range(7))
+_LARGEST = 1e7
 _LEAST_SIGMA_KEV = 0.15  # A deposit measured as zero is not known exactly.
 
 
@@ -29,10 +35,28 @@ def sequence(
     max_sites: int = 5,
     keep_ambiguous: bool = False,
 ) -> Ordering:
-    """Orders each event's sites, knowing neither the source's energy nor its direction."""
+    """Orders each event's sites, knowing neither the source's energy nor its direction.
+
+    Args:
+        sites: in any order; those with no errors get the default ones.
+        method: "likelihood", or "classic" for revan's score.
+        beam_width: paths kept for each pair of sites; a power of two. This and the next four are the likelihood's.
+        threshold_keV: the least deposit that the detector sees.
+        wall_mm: a typical path from a site out of the argon; infinite if no photon escapes.
+        outliers: the share of scatters whose angle means nothing, as when two sites are merged.
+        escape_worth: what the right first sites of a photon that escaped are worth, against a contained one's. With 1
+            the likeliest pair is chosen. Probabilities do not depend on it, other than through that choice.
+        max_sites: classic: events with more are rejected.
+        keep_ambiguous: classic: whether to order the two-site events that kinematics allows either way.
+    """
     sites.check()
     if method not in METHODS:
         raise InputError(f"method must be {' or '.join(METHODS)}, not {method!r}")
+    if beam_width not in _WIDTHS:
+        raise InputError(f"beam_width must be a power of two from 1 to {_WIDTHS[-1]}, not {beam_width}")
+    if max_sites not in range(2, classic.MOST_SITES + 1):
+        raise InputError(f"max_sites must be from 2 to {classic.MOST_SITES}, not {max_sites}")
+    assumed = Assumptions(float(threshold_keV), float(wall_mm), float(outliers), float(escape_worth)).checked()
     sites = sites.with_default_errors()
     # The same rows in any order give the same answer, even where two orders tie.
     rows = np.lexsort((*sites.xyz_mm.T, -sites.energy_keV, ragged.owners(sites.offsets)))
@@ -41,8 +65,7 @@ def sequence(
     if method == "classic":
         ordering = _by_classic_score(sites, max_sites, keep_ambiguous)
     else:
-        assumed = Assumptions(float(threshold_keV), float(wall_mm), float(outliers), float(escape_worth))
-        ordering = _by_likelihood(sites, beam_width, assumed)
+        ordering = _by_likelihood(sites, int(beam_width), assumed)
     return ordering._replace(order=ordering.order[rank])
 
 
@@ -56,12 +79,9 @@ def _unordered(sites: Sites) -> Ordering:
 
 
 def _by_classic_score(sites: Sites, max_sites: int, keep_ambiguous: bool) -> Ordering:
-    if not 2 <= max_sites <= classic.MOST_SITES:
-        raise InputError(f"max_sites must be from 2 to {classic.MOST_SITES}, not {max_sites}")
-    ordering = _unordered(sites)
-    seen = np.flatnonzero(sites.energy_keV > 0)  # revan drops the other hits.
+    order, seen = np.full(len(sites.energy_keV), -1), np.flatnonzero(sites.energy_keV > 0)  # revan drops the others.
     sites = sites.where(sites.energy_keV > 0)
-    ordering = _unordered(sites)._replace(order=ordering.order)
+    ordering = _unordered(sites)._replace(order=order)
     counts = np.diff(sites.offsets)
     for count in np.unique(counts[(counts > 0) & (counts <= max_sites)]):
         events = np.flatnonzero(counts == count)
@@ -114,38 +134,43 @@ def _coarsened(sites: Sites, most: int) -> tuple[Sites, np.ndarray]:
     return merged.where(kept), (np.cumsum(kept) - 1)[anchor]
 
 
-def _as_rows(sites: Sites) -> beam.Block:
-    """Returns the search's inputs in float32, as `[..., all events' sites]`."""
+def _as_columns(sites: Sites) -> beam.Block:
+    """Returns the search's inputs as `[..., all events' sites]`, in float32 and within its range."""
     assert sites.sigma_mm is not None and sites.sigma_keV is not None
     centred_mm = sites.xyz_mm - sites.xyz_mm[sites.offsets[ragged.owners(sites.offsets)]]
     deposit = Energy(sites.energy_keV, np.maximum(sites.sigma_keV, _LEAST_SIGMA_KEV) ** 2)
     block = beam.Block(centred_mm.T, sites.sigma_mm.T**2, deposit, None, None)
-    if sites.direction is not None and sites.direction.any():
+    if sites.direction is not None:
         unit = sites.direction.T / np.maximum(np.linalg.norm(sites.direction, axis=1), 1e-30)
         block = block._replace(direction=unit, concentration=_concentration(sites))
-    return jax.tree.map(lambda array: array.astype(np.float32), block)
+    return jax.tree.map(lambda array: array.clip(-_LARGEST, _LARGEST).astype(np.float32), block)
+
+
+def _searches(sites: Sites, width: int, assumed: Assumptions) -> Iterator[tuple[np.ndarray, beam.Found]]:
+    """Yields the events that go with each capacity, and what the search finds for them."""
+    columns, counts = _as_columns(sites), np.diff(sites.offsets).astype(np.int32)
+    by_count = np.argsort(counts, kind="stable")  # A block takes as many turns as its largest event needs.
+    for below, capacity in itertools.pairwise((0, *_CAPACITIES)):
+        events, parts = by_count[(counts[by_count] > below) & (counts[by_count] <= capacity)], []
+        search = beam.order_few if capacity == 2 else functools.partial(beam.order_many, width=width)
+        for starts, count in ragged.blocks((sites.offsets[events], counts[events]), _EVENTS_PER_BLOCK):
+            rows = starts + np.minimum(np.arange(capacity)[:, None], count - 1)
+            parts.append(search(jax.tree.map(operator.itemgetter((..., rows)), columns), count, assumed))
+        if parts:
+            found = jax.tree.map(lambda *arrays: np.concatenate(arrays, axis=-1), *parts)
+            yield events, jax.tree.map(operator.itemgetter((..., slice(len(events)))), found)
 
 
 def _by_likelihood(sites: Sites, width: int, assumed: Assumptions) -> Ordering:
-    ordering = _unordered(sites)
-    coarse, merged_into = _coarsened(sites, max(_EVENTS_BY_CAPACITY))
-    columns, counts, coarse_order = _as_rows(coarse), np.diff(coarse.offsets), np.zeros(len(coarse.energy_keV), int)
-    for count in np.unique(counts[counts > 0]).tolist():
-        events, capacity = np.flatnonzero(counts == count), next(size for size in _EVENTS_BY_CAPACITY if size >= count)
-        parts = []
-        for starts in ragged.blocks(coarse.offsets[events], _EVENTS_BY_CAPACITY[capacity]):
-            rows = starts + np.minimum(np.arange(capacity), count - 1)[:, None]
-            block = jax.tree.map(lambda array, rows=rows: array[..., rows], columns)
-            few = count <= 2
-            parts.append(
-                beam.order_few(block, count, assumed) if few else beam.order_many(block, count, assumed, width=width)
-            )
-        found = jax.tree.map(lambda *arrays, real=len(events): np.concatenate(arrays, axis=-1)[..., :real], *parts)
-        coarse_order[coarse.offsets[events] + found.path[:count]] = np.arange(count)[:, None]
+    ordering, owner = _unordered(sites), ragged.owners(sites.offsets)
+    coarse, merged_into = _coarsened(sites, _CAPACITIES[-1])
+    place = np.zeros(len(coarse.energy_keV), int)
+    for events, found in _searches(coarse, width, assumed):
+        position, event = np.nonzero(np.arange(len(found.path))[:, None] < np.diff(coarse.offsets)[events])
+        place[coarse.offsets[events[event]] + found.path[position, event]] = position
         ordering.energy_keV[events[found.escaped]] = found.incident.keV[found.escaped]
         ordering.sigma_keV[events[found.escaped]] = np.sqrt(found.incident.variance_keV2[found.escaped])
         ordering.probability[events], ordering.escape_probability[events] = found.probability, found.escape_probability
         ordering.scores[events] = found.scores.T
-    owner = ragged.owners(sites.offsets)
-    ordering.order[np.lexsort((coarse_order[merged_into], owner))] = np.arange(len(owner)) - sites.offsets[owner]
+    ordering.order[np.lexsort((place[merged_into], owner))] = np.arange(len(owner)) - sites.offsets[owner]
     return ordering
