@@ -1,11 +1,41 @@
 """The settings of every acts-nav verb. Change one with `--config.a.b=value`, or many in a file for `--config`."""
 
 import math
+from typing import Any
 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
+from trackjax.errors import InputError
 from trackjax.training_config import training_defaults
+
+_PAPER_DATA = {"network_tracks": 333_000, "soft_fraction": 0.0}
+_EVERY_EDGE = {"slots": 4096}
+# What each `model.kind` puts in the settings that `get_config` leaves open. The networks of target and score are those
+# of arXiv:2108.03068, Table 1, with a few minutes of training.
+KIND_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
+    "parabola": {
+        "data": {"network_tracks": 200_000, "soft_fraction": 0.3},
+        "model": {"slots": 24, "vertex_split": (16, 32, 16)},
+        "train": {"steps": 6000, "batch_size": 1024, "learning_rate": 2e-2, "optimizer": "adamw"},
+    },
+    "graph": {"data": _PAPER_DATA, "model": _EVERY_EDGE | {"vertex_split": (40, 1, 1)}},
+    "target": {
+        "data": _PAPER_DATA,
+        "model": _EVERY_EDGE | {"vertex_split": (40, 1, 1), "layers": 3, "units": 500, "embedding": "pretrained"},
+        "train": {"steps": 3000, "batch_size": 4096, "learning_rate": 5e-3, "optimizer": "muon"},
+    },
+    "score": {
+        "data": _PAPER_DATA,
+        "model": _EVERY_EDGE | {"vertex_split": (400, 1, 16), "layers": 4, "units": 750, "embedding": "centres"},
+        "train": {"steps": 1500, "batch_size": 1024, "learning_rate": 3e-3, "optimizer": "muon"},
+    },
+    "recurrent": {
+        "data": _PAPER_DATA,
+        "model": _EVERY_EDGE | {"vertex_split": (400, 1, 16), "layers": 3, "units": 128, "embedding": "centres"},
+        "train": {"steps": 10_000, "batch_size": 32, "learning_rate": 5e-3, "optimizer": "muon"},  # Runs of 32 steps.
+    },
+}
 
 
 def _field() -> ConfigDict:
@@ -37,6 +67,22 @@ def _particles() -> ConfigDict:
     return particles
 
 
+def _model() -> ConfigDict:
+    model = ConfigDict()
+    model.kind = "parabola"  # Ours. The paper's are graph, target and score; recurrent is score with a memory.
+    model.slots = placeholder(int)  # Successors kept for each node of the graph.
+    model.vertex_split = placeholder(tuple)  # Bins of the vertex's z, and of the direction's theta and phi.
+    model.width = 8  # Of a parabola's hidden layer that runs once for each candidate.
+    model.context_width = 32  # Of the one that runs once for each step.
+    # The rest is for target, score and recurrent.
+    model.layers = placeholder(int)
+    model.units = placeholder(int)
+    model.embedding = placeholder(str)  # centres or pretrained.
+    model.negatives = 2  # Wrong successors shown with each right one.
+    model.bfloat16 = False  # Trains target or score with half-width products: faster where the hardware has them.
+    return model
+
+
 def get_config() -> ConfigDict:
     config = ConfigDict()
     config.seed = 0
@@ -60,21 +106,31 @@ def get_config() -> ConfigDict:
     learned.max_doubt = 1e-3  # The exact search answers if the ranker gives other surfaces more probability.
 
     config.data = data = ConfigDict()  # Simulated tracks.
-    data.graph_tracks = 4_000_000
-    data.network_tracks = 200_000
+    data.graph_tracks = 4_000_000  # For the kind parabola. The others make their graph of the network's tracks.
+    data.network_tracks = placeholder(int)
     data.test_tracks = 20_000
-    data.soft_fraction = 0.3  # The share of training tracks that is flat in log pT.
-    data.network_fraction = 0.25  # Of tracks from a file, the share that trains the network and not the graph.
+    data.soft_fraction = placeholder(float)  # The share of training tracks that is flat in log pT.
+    data.network_fraction = 0.25  # Of tracks from a file, the share that trains a parabola's network, not its graph.
+    data.graph_from = "training_tracks"  # Or all_tracks, as in the paper: `run` then scores with no edge missing.
 
-    config.model = model = ConfigDict()
-    model.slots = 24  # Successors kept for each node of the graph.
-    model.vertex_split = (16, 32, 16)  # Bins of the vertex's z, and of the direction's theta and phi.
-    model.width = 8  # Of the hidden layer that runs once for each candidate.
-    model.context_width = 32  # Of the one that runs once for each step.
+    config.model = _model()
+    config.embedding = embedding = ConfigDict()  # If it is pre-trained.
+    embedding.size = 10
+    embedding.train = training_defaults()
+    embedding.train.update(steps=3000, batch_size=16_384, learning_rate=3e-2, log_every_steps=100)
 
-    config.train = training_defaults()
-    config.train.steps = 6000
-    config.train.batch_size = 1024
-    config.train.learning_rate = 2e-2
-    config.train.log_every_steps = 100
+    config.train = train = training_defaults()
+    train.steps, train.batch_size = placeholder(int), placeholder(int)
+    train.learning_rate, train.optimizer = placeholder(float), placeholder(str)
+    train.log_every_steps = 100
+    return config
+
+
+def with_kind_defaults(config: ConfigDict) -> ConfigDict:
+    """Returns a copy in which whatever was left open is as `KIND_DEFAULTS` has it."""
+    if config.model.kind not in KIND_DEFAULTS:
+        raise InputError(f"model.kind is {config.model.kind!r}; choose one of {', '.join(KIND_DEFAULTS)}")
+    config = config.copy_and_resolve_references()
+    for section, values in KIND_DEFAULTS[config.model.kind].items():
+        config[section].update({name: value for name, value in values.items() if config[section][name] is None})
     return config

@@ -113,7 +113,7 @@ def write_run_report(
 ) -> None:
     ranking = [
         {"ranker": name} | {f"in the best {k}": _percent(scores[f"top{k}"]) for k in evaluation.TOP}
-        for name, scores in (("network", metrics), ("weighted graph", metrics["weighted_graph"]))
+        for name, scores in ((config.model.kind, metrics), ("weighted graph", metrics["weighted_graph"]))
     ]
     methods = [
         {"method": name, "found": _percent(scores["found"]), "missed": scores["missed"], "extra": scores["extra"]}
@@ -143,7 +143,7 @@ def write_run_report(
             ranking,
             [_mistakes_figure(navigator, tracks)],
         ),
-        report.Section("Training", figures=[report.history_figure(history)]),
+        *([report.Section("Training", figures=[report.history_figure(history)])] if history else []),
         report.Section("Settings", code=config.to_json(indent=2)),
     ]
     report.write_report(path, "Tracker navigation", sections)

@@ -1,6 +1,9 @@
 """The steps of `acts-nav run`, as functions of a config."""
 
+import importlib.util
+import itertools
 import json
+import os
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,12 +13,12 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from acts_nav_jax.config import get_config, with_kind_defaults
 from acts_nav_jax.io import models
 from acts_nav_jax.io.fields import field_arrays, field_from_config
 from acts_nav_jax.io.geometries import GENERIC_DETECTOR, read_geometry
 from acts_nav_jax.io.tracks import StoredTracks, on_modules, read_particles, read_steps, read_tracks
 from acts_nav_jax.navigators import evaluation
-from acts_nav_jax.navigators.graph import build_graph
 from acts_nav_jax.navigators.navigator import Navigator
 from acts_nav_jax.propagation.fields import constant_field
 from acts_nav_jax.propagation.gun import shoot
@@ -26,6 +29,9 @@ from trackjax.errors import InputError
 
 _BATCH_TRACKS = 2**17
 _TIMED_TRACKS = 10_000
+_EXPORT_TRACKS = 1000
+_EXPORT_PACKAGES = ("tensorflow", "tf2onnx", "onnxruntime", "onnxslim")
+_QUIET_TENSORFLOW = {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
 # Independent streams of one seed, so that no track is both trained on and scored.
 _USER, _GRAPH, _NETWORK, _TEST = range(4)
 
@@ -95,50 +101,46 @@ def _simulated_batches(config: ConfigDict, navigator: Navigator) -> Iterator[Ste
         yield _training_steps(config, navigator, min(_BATCH_TRACKS, total - first), _GRAPH, number)
 
 
-def _split(config: ConfigDict, steps: Steps) -> tuple[Steps, Steps]:
-    """Shares whole tracks out between the graph and the network."""
-    tracks = steps.track.max(initial=0) + 1
-    for_network = np.random.default_rng(config.seed).permutation(tracks) < config.data.network_fraction * tracks
-    if for_network.all() or not for_network.any():
-        raise InputError("training needs two tracks or more, and a data.network_fraction between 0 and 1")
-    return steps.take(~for_network[steps.track]), steps.take(for_network[steps.track])
-
-
 def train(
-    config: ConfigDict, workdir: Path, navigator: Navigator, *, data: Path | None = None, particles: Path | None = None
+    config: ConfigDict,
+    workdir: Path,
+    navigator: Navigator,
+    *,
+    data: Path | Steps | None = None,
+    particles: Path | None = None,
+    test: Steps | None = None,
 ) -> tuple[Navigator, list[dict[str, float]]]:
-    """Trains a ranker for a navigator's geometry and field, on `data` or else simulated tracks, and saves the model."""
-    from acts_nav_jax.navigators.training import train_ranker  # Optax and Orbax would slow every other verb's start.
+    """Trains a ranker for a navigator's geometry and field, on `data` or else simulated tracks, and saves the model.
 
-    model, geometry = config.model, navigator.geometry
-    if len(model.vertex_split) != 3 or min(model.slots, model.width, model.context_width, *model.vertex_split) < 1:
-        raise InputError("model.vertex_split is three numbers, and every size under `model` must be at least 1")
-    graph_batches: Iterable[Steps]
-    if data is None:
-        graph_batches = _simulated_batches(config, navigator)
-        network_steps, source = _training_steps(config, navigator, config.data.network_tracks, _NETWORK), "simulated"
-    else:
-        steps, field = read_steps(data, geometry, particles=particles)
+    The `test` steps are used only if `data.graph_from` asks for them.
+    """
+    from acts_nav_jax.navigators import trainers  # Optax and Orbax would slow every other verb's start.
+
+    config, geometry = with_kind_defaults(config), navigator.geometry
+    trainers.check_model(config)
+    if config.data.graph_from not in ("training_tracks", "all_tracks")[: 1 if test is None else 2]:
+        raise InputError("data.graph_from is training_tracks, or with the verb run, which has test tracks, all_tracks")
+    if isinstance(data, Path):
+        path, (data, field) = data, read_steps(data, geometry, particles=particles)
         if field is not None and field_from_config(config.field) is None:
             navigator = Navigator(geometry, field)
-        models.check_field(field, navigator.field, what=str(data))
-        graph_steps, network_steps = _split(config, steps)
-        graph_batches, source = [graph_steps], workdirs.digest(steps)
+        models.check_field(field, navigator.field, what=str(path))
+    batches: Iterable[Steps]
+    if data is None:
+        steps = _training_steps(config, navigator, config.data.network_tracks, _NETWORK)
+        batches = _simulated_batches(config, navigator) if trainers.knows_leaving(config) else [steps]
+    else:
+        for_graph, steps = trainers.share_out(config, data)
+        batches = [for_graph]
+    if test is not None and config.data.graph_from == "all_tracks":
+        batches = itertools.chain(batches, [test])
     inputs = {
-        "training_data": source,
+        "training_data": "simulated" if data is None else workdirs.digest(data),
         "geometry": workdirs.digest(geometry.arrays().values()),
         "field_values": workdirs.digest(field_arrays(navigator.field).values()),
     }
-    with workdirs.claim(workdir, config, inputs):  # Refuses a used folder now, not after the simulation.
-        graph = build_graph(
-            graph_batches,
-            navigator.modules,
-            axis=navigator.scene.axis,
-            slots=model.slots,
-            vertex_split=model.vertex_split,
-        )
-    ranker, history = train_ranker(
-        config, workdir, navigator=navigator, graph=graph, steps=network_steps, inputs=inputs
+    ranker, history = trainers.train_ranker(
+        config, workdir, navigator, graph_batches=batches, steps=steps, inputs=inputs
     )
     models.save_model(workdir, geometry, navigator.field, ranker, config=json.loads(config.to_json()))
     return Navigator(geometry, navigator.field, ranker, **config.learned), history
@@ -170,13 +172,27 @@ def evaluate(config: ConfigDict, navigator: Navigator, stored: StoredTracks) -> 
     return {"version": 1} | by_network | {"tracks": len(start.qop), "weighted_graph": by_graph, "navigation": methods}
 
 
+def export(out: files.PathLike, *, model: Path | None = None, tracks: Path | None = None) -> tuple[int, int, float]:
+    """Writes a model as ONNX, and returns the number of its nodes, of steps checked, and their largest error."""
+    if missing := [name for name in _EXPORT_PACKAGES if not importlib.util.find_spec(name)]:
+        raise InputError(f"exporting needs {', '.join(missing)}; in a clone of trackjax, run: pip install '.[onnx]'")
+    navigator, config = models.load_navigator(model), get_config()
+    config.particles.update(models.training_config(model)["particles"])
+    real = tracks_in(config, navigator, tracks) if tracks else simulate(config, navigator, _EXPORT_TRACKS).tracks
+    for name, value in _QUIET_TENSORFLOW.items():
+        os.environ.setdefault(name, value)
+    from acts_nav_jax.export.writing import write_onnx
+
+    return write_onnx(out, navigator, steps_of(real))
+
+
 def run(config: ConfigDict, workdir: Path, geometry: Path | None) -> dict[str, Any]:
     """Simulates, trains and evaluates; writes the model, `metrics.json` and `report.html`."""
     from acts_nav_jax import display  # Matplotlib would slow every other verb's start.
 
-    particles = _shoot(config, config.data.test_tracks, _TEST)
-    navigator, history = train(config, workdir, bare_navigator(config, geometry))
-    test = navigate(config, navigator, particles, method="exact", passive=False)
+    config, navigator = with_kind_defaults(config), bare_navigator(config, geometry)
+    test = navigate(config, navigator, _shoot(config, config.data.test_tracks, _TEST), method="exact", passive=False)
+    navigator, history = train(config, workdir, navigator, test=steps_of(test.tracks))
     metrics = evaluate(config, navigator, test)
     files.write_json(workdir / "metrics.json", metrics)
     display.write_run_report(workdir / "report.html", navigator, test.tracks, metrics, history, config)

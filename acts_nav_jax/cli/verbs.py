@@ -152,6 +152,25 @@ def navigate(
     print(f"wrote {len(stored.tracks.hits.qop):,} crossings of {len(start.qop):,} tracks to {out}")
 
 
+@command.verb(example="acts-nav export --out=navigator.onnx")
+def export(
+    *,
+    out: Annotated[Path, "the ONNX file"],
+    model: Model = None,
+    workdir: ModelAlias = None,
+    tracks: Annotated[
+        Path | None, "tracks .h5 or a particles CSV to check it on; else ones like its training's"
+    ] = None,
+) -> None:
+    """Writes a model's ranker as ONNX, after checking it in onnxruntime. Needs the extra `onnx`."""
+    from acts_nav_jax import workflow
+    from acts_nav_jax.io.models import model_file
+
+    _protect(tracks, model_file(model or workdir), out=out)
+    nodes, steps, error = workflow.export(out, model=model or workdir, tracks=tracks)
+    print(f"wrote {out}: {nodes:,} nodes, within {error:.1g} of JAX on {steps:,} steps")
+
+
 @command.verb(example="acts-nav show tracks.h5 --out=tracks.png")
 def show(
     source: Annotated[Path | None, "tracks .h5, or a particles CSV to navigate; else the detector alone"] = None,

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from acts_nav_jax.navigators.graph import states_of
-from acts_nav_jax.navigators.guided import Ranker
+from acts_nav_jax.navigators.guided import Ranker, memory_units
 from acts_nav_jax.navigators.navigator import Navigator
 from acts_nav_jax.navigators.scene import Scene, State
 from acts_nav_jax.tracks import Hits, Steps
@@ -17,26 +17,32 @@ _BATCH_STEPS = 1024
 
 
 @jax.jit
-def _rank_of_truth(ranker: Ranker, scene: Scene, state: State, target: jax.Array) -> jax.Array:
+def _rank_of_truth(ranker: Ranker, scene: Scene, state: State, target: jax.Array) -> tuple[jax.Array, jax.Array | None]:
     ranking = ranker.rank(scene, state)
     filled = ranking.candidates >= 0
     scores = jnp.vstack([ranking.log_probability, ranking.log_leaves])
-    is_truth = jnp.vstack([filled & (ranking.candidates == target), target < 0])
+    is_truth = jnp.vstack([filled & (ranking.candidates == target), (target < 0) & (ranking.log_leaves > -jnp.inf)])
     truth = jnp.where(is_truth, scores, -jnp.inf).max(axis=0)
     rivals = jnp.vstack([filled, jnp.ones_like(target, bool)]) & ~is_truth
     # A tie counts against the truth, and so does NaN.
-    return jnp.where(is_truth.any(axis=0), 1 + (rivals & ~(scores < truth)).sum(axis=0), UNRANKED)
+    return jnp.where(is_truth.any(axis=0), 1 + (rivals & ~(scores < truth)).sum(axis=0), UNRANKED), ranking.memory
 
 
 def ranks_of_truth(navigator: Navigator, ranker: Ranker, steps: Steps) -> np.ndarray:
     """Returns the place, from 1, of each step's outcome among the candidates and "leaves"; `UNRANKED` with no edge."""
     examples = states_of(steps, navigator.modules), navigator.modules.rows_of(steps.next_id)
-
-    def rank_from(first: int) -> jax.Array:
-        batch = jax.tree.map(lambda values: ragged.pad_to(values[first : first + _BATCH_STEPS], _BATCH_STEPS), examples)
-        return _rank_of_truth(ranker, navigator.scene, *batch)
-
-    return np.concatenate([rank_from(first) for first in range(0, len(steps.qop), _BATCH_STEPS)])[: len(steps.qop)]
+    ranker, units, ranks = jax.device_put(ranker), memory_units(ranker), np.empty(len(steps.qop), np.int32)
+    memories = np.zeros((steps.track.max(initial=0) + 1, units), np.float32)
+    # A recurrent ranker takes every track's first step, then every second step, and so on.
+    depth = np.arange(len(ranks)) - np.searchsorted(steps.track, steps.track) if units else np.zeros_like(ranks)
+    for level in np.unique(depth):
+        for rows in ragged.blocks(np.flatnonzero(depth == level), _BATCH_STEPS):
+            state, target = jax.tree.map(lambda values, rows=rows: values[rows], examples)
+            state = state._replace(memory=memories[steps.track[rows]].T if units else None)
+            ranks[rows], memory = _rank_of_truth(ranker, navigator.scene, state, target)
+            if units:
+                memories[steps.track[rows]] = np.asarray(memory).T
+    return ranks
 
 
 def _share(is_so: np.ndarray) -> float | None:

@@ -26,6 +26,13 @@ def states_of(steps: Steps, modules: Geometry) -> State:
     return State(modules.rows_of(steps.geometry_id), position_mm, direction, steps.qop.astype(np.float32))  # type: ignore[arg-type]
 
 
+def nodes_of(graph: "Graph", scene: Scene, steps: Steps, modules: Geometry) -> np.ndarray:
+    """Returns the node that each step starts from."""
+    nodes, at_vertex = modules.rows_of(steps.geometry_id), steps.geometry_id == 0
+    nodes[at_vertex] = jax.jit(Graph.node_of)(graph, scene, states_of(steps.take(at_vertex), modules))
+    return nodes
+
+
 def _traits(state: State, axis: int) -> jax.Array:
     """Returns `[6, ...]`: the position, the direction along the axis, and the logarithms of 1/p and 1/pT."""
     position_mm, direction = state.position_mm.about(axis), state.direction.about(axis)
@@ -51,7 +58,8 @@ class VertexBins:
         number = jnp.zeros_like(state.surface)
         all_edges = (self.z_edges_mm, self.cos_theta_edges, self.phi_edges)
         for values, edges in zip(_binned(state, axis), all_edges, strict=True):
-            number = number * (len(edges) + 1) + jnp.sum(values > edges[:, None], axis=0, dtype=jnp.int32)
+            if len(edges):
+                number = number * (len(edges) + 1) + jnp.sum(values > edges[:, None], axis=0, dtype=jnp.int32)
         return number
 
 
@@ -73,10 +81,12 @@ class Graph:
     vertex_bins: VertexBins
     vertex_range: Any  # `[2, 6]`, the least and the greatest of `_traits` at the training vertices.
 
+    def node_of(self, scene: Scene, state: State) -> jax.Array:
+        return jnp.where(state.surface < 0, len(scene.patches) + self.vertex_bins.of(state, scene.axis), state.surface)
+
     def edges_from(self, scene: Scene, state: State) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
         """Returns the successors and their counts, `[slots, lanes]`, and the three totals."""
-        vertex_node = len(scene.patches) + self.vertex_bins.of(state, scene.axis)
-        node = jnp.where(state.surface < 0, vertex_node, state.surface)
+        node = self.node_of(scene, state)
         successors, counts = once((lookup(self.successors, node).T, lookup(self.counts, node).T))
         return successors, counts, lookup_columns(self.totals, node)
 
@@ -95,6 +105,8 @@ def build_graph(
     counts: np.ndarray = np.zeros(0)
     for steps in batches:
         at_vertex = steps.geometry_id == 0
+        if not at_vertex.any():
+            continue
         vertices = states_of(steps.take(at_vertex), modules)
         if bins is None:
             splits = zip(_binned(vertices, axis), vertex_split, strict=True)
@@ -102,7 +114,7 @@ def build_graph(
         traits = np.asarray(_traits(vertices, axis))
         ranges += [traits.min(axis=1), traits.max(axis=1)]
         nodes = modules.rows_of(steps.geometry_id).astype(np.int64)
-        nodes[at_vertex] = len(modules) + np.asarray(bins.of(vertices, axis))
+        nodes[at_vertex] = len(modules) + np.asarray(jax.jit(VertexBins.of, static_argnums=2)(bins, vertices, axis))
         new_edges, new_counts = np.unique(nodes * targets + modules.rows_of(steps.next_id) + 1, return_counts=True)
         edges, places = np.unique(np.concatenate([edges, new_edges]), return_inverse=True)
         counts = np.bincount(places, np.concatenate([counts, new_counts]))

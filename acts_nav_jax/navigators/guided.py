@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from acts_nav_jax.navigators.exact import IndexedSearch, nearest_of
 from acts_nav_jax.navigators.graph import Graph
-from acts_nav_jax.navigators.scene import CLEARANCE_MM, Probe, Scene, State, Window
+from acts_nav_jax.navigators.scene import CLEARANCE_MM, Probe, Scene, Search, State, Window
 from acts_nav_jax.vectors import choose
 from trackjax.fusion import once
 
@@ -19,6 +19,7 @@ class Ranking(NamedTuple):
     candidates: jax.Array  # `[slots, lanes]`, rows of the scene, in any order; -1 in an empty slot.
     log_probability: jax.Array  # `[slots, lanes]`, that the candidate is the very next surface.
     log_leaves: jax.Array  # `[lanes]`, that the track crosses nothing more.
+    memory: jax.Array | None = None  # `[units, lanes]`, which a recurrent ranker gets back at the next surface.
 
     def best(self, count: int) -> tuple[jax.Array, jax.Array]:
         """Returns up to `count` candidates and their log-probabilities, `[count, lanes]`, best first."""
@@ -31,7 +32,7 @@ class Ranking(NamedTuple):
 
 
 class Ranker(Protocol):
-    """Any pytree with these methods can drive a `Navigator`."""
+    """Any pytree with these methods can drive a `Navigator`. A recurrent one also has `memory_units`."""
 
     def rank(self, scene: Scene, state: State) -> Ranking: ...
 
@@ -39,19 +40,29 @@ class Ranker(Protocol):
         """Returns whether tracks from these vertices are like those that it learnt from."""
 
 
-@jax.tree_util.register_dataclass
+def memory_units(owner: Ranker | Search) -> int:
+    return getattr(owner, "memory_units", 0)
+
+
 @dataclasses.dataclass(frozen=True)
-class GraphRanker:
-    """Ranks by how often each edge was taken, whatever the track."""
+class OnGraph:
+    """The base of rankers that learnt from the tracks behind a graph."""
 
     graph: Graph
 
-    def rank(self, scene: Scene, state: State) -> Ranking:
-        successors, counts, (steps, leaving, _) = self.graph.edges_from(scene, state)
-        return Ranking(successors, jnp.log(counts / (steps + 1)), jnp.log(leaving / (steps + 1)))
-
     def covers(self, scene: Scene, vertex: State) -> jax.Array:
         return self.graph.covers(scene, vertex)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class GraphRanker(OnGraph):
+    """Ranks by how often each edge was taken, whatever the track: the weighted graph of arXiv:2108.03068."""
+
+    def rank(self, scene: Scene, state: State) -> Ranking:
+        successors, counts, (steps, leaving, _) = self.graph.edges_from(scene, state)
+        in_slot_order = 1 - 1e-5 * jnp.arange(len(counts))[:, None]  # Breaks the ties between rare edges.
+        return Ranking(successors, jnp.log(counts * in_slot_order / (steps + 1)), jnp.log(leaving / (steps + 1)))
 
 
 @jax.tree_util.register_dataclass
@@ -70,9 +81,12 @@ class GuidedSearch:
     tries: int | None = dataclasses.field(metadata={"static": True})  # None tries every candidate.
     lanes: ClassVar[int] = 256
 
-    def _guesses(self, scene: Scene, state: State) -> tuple[jax.Array, jax.Array]:
+    @property
+    def memory_units(self) -> int:
+        return memory_units(self.ranker)
+
+    def _guesses(self, ranking: Ranking) -> tuple[jax.Array, jax.Array]:
         """Returns the candidates to try, and the probability that the next surface is another."""
-        ranking = self.ranker.rank(scene, state)
         candidates, log_probability = ranking[:2] if self.tries is None else ranking.best(self.tries)
         return once((candidates, 1 - jnp.exp(log_probability).sum(axis=0) - jnp.exp(ranking.log_leaves)))
 
@@ -80,7 +94,8 @@ class GuidedSearch:
         familiar = jnp.where(probe.last.surface < 0, self.ranker.covers(scene, probe.last), probe.familiar)
         exact = self.fallback.look(scene, probe._replace(familiar=familiar))
         probe = exact.probe
-        candidates, doubt = self._guesses(scene, probe.last)
+        ranking = self.ranker.rank(scene, probe.last)
+        candidates, doubt = self._guesses(ranking)
         guess_end_mm, guess = nearest_of(
             scene,
             probe,
@@ -94,4 +109,4 @@ class GuidedSearch:
         within = guess.first_mm <= jnp.minimum(guess_end_mm, scene.stay_in_world_mm(probe.arc))
         leaps = trusted & jnp.isinf(exact.nearest.first_mm) & within
         end_mm, nearest = choose(leaps, (guess.first_mm, guess), (exact.end_mm, exact.nearest))
-        return Window(probe, end_mm, nearest, trusted & (nearest.surface == guess.surface))
+        return Window(probe, end_mm, nearest, trusted & (nearest.surface == guess.surface), ranking.memory)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from acts_nav_jax.geometry.outlines import Patch, local_coordinates
+from acts_nav_jax.navigators.guided import memory_units
 from acts_nav_jax.navigators.scene import CLEARANCE_MM, Probe, Scene, Search, State, Window
 from acts_nav_jax.propagation import arcs
 from acts_nav_jax.propagation.crossings import height, in_frame_of
@@ -74,26 +75,27 @@ class Progress(NamedTuple):
     log: Log
 
 
-def _start(track: jax.Array, columns: list[jax.Array], limit_mm: jax.Array) -> Lanes:
+def _start(track: jax.Array, columns: list[jax.Array], limit_mm: jax.Array, units: int) -> Lanes:
     position_mm, direction, qop = Vec(*columns[0:3]), Vec(*columns[3:6]), columns[6]
     zero = jnp.zeros_like(qop)
     arc = arcs.Arc(position_mm, direction, Vec(zero, zero, zero), Vec(zero, zero, zero), zero, zero)
-    probe = Probe(arc, zero, State(jnp.full_like(track, -1), position_mm, direction, qop), zero - 1, zero > 0)
+    memory = jnp.zeros((units, len(qop)), qop.dtype) if units else None
+    probe = Probe(arc, zero, State(jnp.full_like(track, -1), position_mm, direction, qop, memory), zero - 1, zero > 0)
     none = jnp.zeros_like(track)
     return Lanes(track, probe, qop, limit_mm, zero + arcs.MAX_STEP_MM / 4, none, none, none, zero)
 
 
-def idle_lanes(count: int) -> Lanes:
-    """Returns lanes with no track, but with a harmless state to compute on."""
+def idle_lanes(count: int, units: int = 0) -> Lanes:
+    """Returns lanes with no track, but with a harmless state to compute on and `units` of memory."""
     zero, one = jnp.zeros(count, jnp.float32), jnp.ones(count, jnp.float32)
-    return _start(jnp.full(count, -1, jnp.int32), [zero, zero, zero, zero, zero, one, zero], zero)
+    return _start(jnp.full(count, -1, jnp.int32), [zero, zero, zero, zero, zero, one, zero], zero, units)
 
 
-def _refill(lanes: Lanes, queue: Queue, limits_mm: jax.Array, taken: jax.Array) -> tuple[Lanes, jax.Array]:
+def _refill(lanes: Lanes, queue: Queue, limits_mm: jax.Array, taken: jax.Array, units: int) -> tuple[Lanes, jax.Array]:
     idle = lanes.track < 0
     ranks = jnp.cumsum(idle, dtype=jnp.int32)
     rows = taken + ranks - 1
-    fresh = _start(queue.first_track + rows, lookup_columns(queue.rows, rows), lookup(limits_mm, rows))
+    fresh = _start(queue.first_track + rows, lookup_columns(queue.rows, rows), lookup(limits_mm, rows), units)
     return choose(idle & (rows < queue.size), fresh, lanes), jnp.minimum(taken + ranks[-1], queue.size)
 
 
@@ -147,7 +149,9 @@ def _round(scene: Scene, search: Search, material: Material | None, lanes: Lanes
     logs, move_mm, held_mm = _decide(window, stop_at_crossings=material is not None)
     s_mm = jnp.where(logs, nearest.first_mm, 0)
     there, path_mm = probe.arc.after(s_mm), probe.travelled_mm + s_mm
-    last = choose(logs, State(nearest.surface, there.position_mm, there.direction, lanes.qop), probe.last)
+    last = choose(
+        logs, State(nearest.surface, there.position_mm, there.direction, lanes.qop, window.memory), probe.last
+    )
     alive = (lanes.track >= 0) & ~scene.has_left(probe.arc)
     logs &= alive & (path_mm <= lanes.limit_mm)
     local = local_coordinates(scene.local_frames, last.surface, last.position_mm)
@@ -174,7 +178,7 @@ def follow(
         return (progress.rounds < LOG_ROUNDS) & ((progress.taken < queue.size) | jnp.any(progress.lanes.track >= 0))
 
     def one_round(progress: Progress) -> Progress:
-        lanes, taken = _refill(progress.lanes, queue, limits_mm, progress.taken)
+        lanes, taken = _refill(progress.lanes, queue, limits_mm, progress.taken, memory_units(search))
         lanes, row = _round(scene, search, material, lanes)
         log = jax.tree.map(
             lambda rows, new: jax.lax.dynamic_update_index_in_dim(rows, new, progress.rounds, 0), progress.log, row
@@ -186,7 +190,7 @@ def follow(
     return jax.lax.while_loop(goes_on, one_round, Progress(lanes, taken, jnp.int32(0), log))
 
 
-_idle_lanes = jax.jit(idle_lanes, static_argnums=0)
+_idle_lanes = jax.jit(idle_lanes, static_argnums=(0, 1))
 
 
 def follow_queue(
@@ -204,7 +208,7 @@ def follow_queue(
     rows = np.zeros((QUEUE_TRACKS, 7), np.float32)
     rows[:count] = np.column_stack(particles)
     queue = jax.device_put(Queue(rows, np.int32(count), limit, np.int32(first_track)))
-    lanes, taken, logs = _idle_lanes(search.lanes), jax.device_put(np.int32(0)), []
+    lanes, taken, logs = _idle_lanes(search.lanes, memory_units(search)), jax.device_put(np.int32(0)), []
     while True:
         lanes, taken, rounds, log = follow(scene, search, material, queue, lanes, taken)
         logs.append([np.asarray(values)[: int(rounds)].reshape(-1, *values.shape[2:]) for values in log])

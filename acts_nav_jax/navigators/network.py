@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from acts_nav_jax.geometry.outlines import Patch
 from acts_nav_jax.navigators.graph import Graph
-from acts_nav_jax.navigators.guided import Ranking
+from acts_nav_jax.navigators.guided import OnGraph, Ranking
 from acts_nav_jax.navigators.scene import Scene, State
 from acts_nav_jax.propagation import arcs
 from acts_nav_jax.propagation.crossings import height, in_frame_of, parabola_root
@@ -23,6 +23,7 @@ from trackjax.fusion import once
 
 _IMPOSSIBLE = -1e4  # A log-probability; finite, so that gradients are too.
 _MAX_DISTANCE_MM = 1e4
+_TIE = 2.0**-22
 _LOGIT_SCALE = 4.0  # Near-certainty needs large logits early in training.
 
 
@@ -98,13 +99,13 @@ class RankingNetwork(nn.Module):
 
     @nn.compact
     def __call__(self, features: Features) -> tuple[Ranking, jax.Array]:
-        context = nn.relu(nn.Dense(self.context_width, name="state")(features.of_state))
-        context = once(nn.Dense(self.width + 1, name="context")(context).T)
+        state = nn.relu(nn.Dense(self.context_width, name="state")(features.of_state))
+        leaves, *context = once(nn.Dense(self.width + 1, name="context")(state).T)
         inner = self.param("inner", nn.initializers.he_normal(), (len(features.of_candidates), self.width))
         outer = self.param("outer", nn.initializers.lecun_normal(), (self.width, 2))
         # Written out, these small products fuse into one loop, which is several times faster than matrix products.
         hidden = [
-            nn.relu(sum(map(jnp.multiply, inner[:, unit], features.of_candidates), context[1 + unit]))
+            nn.relu(sum(map(jnp.multiply, inner[:, unit], features.of_candidates), context[unit]))
             for unit in range(self.width)
         ]
         logits = once(sum(map(jnp.multiply, _LOGIT_SCALE * outer[:, :, None, None], hidden)))
@@ -113,35 +114,26 @@ class RankingNetwork(nn.Module):
 
         filled = features.candidates >= 0
         log_missed = once(jnp.where(filled, log_missed, 0))
-        distance_mm, slots = features.distance_mm, jnp.arange(len(filled))[:, None]
-        log_reached = sum(
-            jnp.where(
-                jnp.where(slot < slots, distance_mm[slot] <= distance_mm, distance_mm[slot] < distance_mm),
-                log_missed[slot],
-                0,
-            )
-            for slot in range(len(filled))
+        # Of two candidates that are equally far, the earlier slot counts as nearer.
+        distance_mm = (
+            features.distance_mm + (jnp.abs(features.distance_mm) + 1) * _TIE * jnp.arange(len(filled))[:, None]
         )
+        distance_mm = once(distance_mm)
+        log_reached = sum((other_mm < distance_mm) * log for other_mm, log in zip(distance_mm, log_missed, strict=True))
         log_nearest = once(jnp.where(filled, log_hit + log_reached, _IMPOSSIBLE))
         log_none = log_missed.sum(axis=0)
         log_unlisted = jnp.logaddexp(
-            nn.logsumexp(log_nearest + log_preempted, axis=0), log_none + nn.log_sigmoid(-context[0])
+            nn.logsumexp(log_nearest + log_preempted, axis=0), log_none + nn.log_sigmoid(-leaves)
         )
-        return Ranking(
-            features.candidates, log_nearest + log_first, log_none + nn.log_sigmoid(context[0])
-        ), log_unlisted
+        return Ranking(features.candidates, log_nearest + log_first, log_none + nn.log_sigmoid(leaves)), log_unlisted
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class NetworkRanker:
-    graph: Graph
+class NetworkRanker(OnGraph):
     params: Any
 
     def rank(self, scene: Scene, state: State) -> Ranking:
         network = RankingNetwork(self.params["inner"].shape[1], len(self.params["state"]["bias"]))
         outputs: Any = network.apply({"params": self.params}, features_of(scene, self.graph, state))
         return outputs[0]
-
-    def covers(self, scene: Scene, vertex: State) -> jax.Array:
-        return self.graph.covers(scene, vertex)

@@ -82,6 +82,7 @@ class State(NamedTuple):
     position_mm: Vec
     direction: Vec
     qop: jax.Array
+    memory: jax.Array | None = None  # `[units, lanes]`, what a recurrent ranker kept of the steps before this one.
 
 
 class Probe(NamedTuple):
@@ -111,6 +112,7 @@ class Window(NamedTuple):
     end_mm: jax.Array
     nearest: Nearest
     guessed: jax.Array  # Whether a ranker named the surface.
+    memory: jax.Array | None = None  # For the state at the next crossing.
 
 
 class Search(Protocol):

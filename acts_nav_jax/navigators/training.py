@@ -1,5 +1,7 @@
-"""Fits the ranking network to steps."""
+"""What every ranker is trained from, and the training of ours."""
 
+import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +18,38 @@ from acts_nav_jax.tracks import Steps
 from trackjax import training
 
 
-def train_ranker(
-    config: ConfigDict, workdir: Path, *, navigator: Navigator, graph: Graph, steps: Steps, inputs: dict[str, Any]
-) -> tuple[NetworkRanker, training.History]:
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """One ranker's training."""
+
+    config: ConfigDict
+    workdir: Path
+    navigator: Navigator  # Gives the geometry and field.
+    graph: Graph
+    steps: Steps  # Of whole tracks, in order.
+    inputs: dict[str, Any]  # Fingerprints of all these, which a resumed run must match.
+
+    def rows_at(self, step: int, count: int) -> np.ndarray:
+        """Returns which of `count` examples make up a step's batch."""
+        return np.random.default_rng([self.config.seed, step]).integers(count, size=self.config.train.batch_size)
+
+    def fit(
+        self, *, init: Callable[[jax.Array], Any], loss: training.Loss, batch_at: Callable[[int], Any]
+    ) -> training.Trained:
+        return training.train(self.config, self.workdir, init=init, loss=loss, batch_at=batch_at, inputs=self.inputs)
+
+
+def train_parabola(job: Job) -> tuple[NetworkRanker, training.History]:
     """Maximises the likelihood of each step's next surface.
 
-    `steps` must come from other tracks than `graph` did: only then do they show how often an edge is missing.
+    The steps must come from other tracks than the graph did: only then do they show how often an edge is missing.
     """
-    scene, on_device = navigator.scene, jax.device_put(graph)
-    examples = states_of(steps, navigator.modules), navigator.modules.rows_of(steps.next_id)
-    network = RankingNetwork(config.model.width, config.model.context_width)
+    scene, modules, on_device = job.navigator.scene, job.navigator.modules, jax.device_put(job.graph)
+    examples = states_of(job.steps, modules), modules.rows_of(job.steps.next_id)
+    network = RankingNetwork(job.config.model.width, job.config.model.context_width)
 
     def batch_at(step: int) -> tuple[State, np.ndarray]:
-        rows = np.random.default_rng([config.seed, step]).integers(len(steps.qop), size=config.train.batch_size)
+        rows = job.rows_at(step, len(job.steps.qop))
         return jax.tree.map(lambda values: values[rows], examples)
 
     def init(key: jax.Array) -> Any:
@@ -46,5 +67,5 @@ def train_ranker(
         )
         return -log_truth, {"truth_over_half": (log_truth > jnp.log(0.5)).astype(jnp.float32)}
 
-    trained = training.train(config, workdir, init=init, loss=loss, batch_at=batch_at, inputs=inputs)
-    return NetworkRanker(graph, trained.params), trained.history
+    trained = job.fit(init=init, loss=loss, batch_at=batch_at)
+    return NetworkRanker(job.graph, trained.params), trained.history

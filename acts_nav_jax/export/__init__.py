@@ -1,0 +1,1 @@
+"""Navigators as ONNX files. Only this package needs the extra `onnx`."""
