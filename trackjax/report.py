@@ -5,6 +5,7 @@ import dataclasses
 import io
 import textwrap
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -76,3 +77,13 @@ def write_report(path: files.PathLike, title: str, sections: Sequence[Section]) 
     environment = jinja2.Environment(loader=jinja2.PackageLoader("trackjax", "."), autoescape=True)
     environment.filters["data_url"] = _data_url
     files.write_text(path, environment.get_template("report.html.jinja").render(title=title, sections=sections))
+
+
+def write_results(folder: Path, title: str, metrics: Any, sections: Sequence[Section]) -> None:
+    """Writes `metrics.json` and `report.html`, and prints the page's tables."""
+    files.write_json(folder / "metrics.json", metrics)
+    write_report(folder / "report.html", title, sections)
+    for section in sections:
+        if section.rows:
+            print(f"\n{section.heading}\n{as_text(section.rows)}")
+    print(f"\nReport: {folder / 'report.html'}")

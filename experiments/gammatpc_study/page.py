@@ -11,8 +11,7 @@ from experiments.gammatpc_study.runs import Result, Study
 from experiments.gammatpc_study.tables import truth_of
 from gammatpc_jax import Heads, Truth, metrics, plots
 from gammatpc_jax.reconstruction.evaluation import CURVE_LEVELS
-from trackjax import files
-from trackjax.report import Section, as_text, write_report
+from trackjax.report import Section, write_results
 
 
 def _seen(result: Result) -> tuple[Heads, Truth]:
@@ -142,9 +141,4 @@ def write_study(study: Study, results: dict[str, dict[float, Result]], geant4: P
         scores["geant4"] = tables.on_other_voxels(directed, geant4, settings.table_drift_mm)
         sections += _other_program(scores["geant4"])
     sections.append(Section("Budget", rows=tables.budget(config, results), code=config.to_json(indent=2)))
-    files.write_json(study.workdir / "metrics.json", scores)
-    write_report(study.workdir / "report.html", "The GammaTPC paper, rerun", sections)
-    for section in sections:
-        if section.rows:
-            print(f"\n{section.heading}\n{as_text(section.rows)}")
-    print(f"\nReport: {study.workdir / 'report.html'}")
+    write_results(study.workdir, "The GammaTPC paper, rerun", scores, sections)
