@@ -66,6 +66,6 @@ def grid_place(energy_keV: ArrayLike) -> jax.Array:
 
 def attenuation_per_mm(energy_keV: ArrayLike) -> Attenuation:
     """Returns each process's rate, shaped like `energy_keV`. Below 1 keV and above 33 MeV the rates stay constant."""
-    place, per_mm_per_barn = grid_place(energy_keV), _MM2_PER_BARN * argon._ATOMS_PER_MM3
+    place, per_mm_per_barn = grid_place(energy_keV), _MM2_PER_BARN * argon.ATOMS_PER_MM3
     rates = Attenuation(*(interpolate(photon_data()[name] * per_mm_per_barn, place) for name in Attenuation._fields))
     return rates._replace(pair=jnp.where(jnp.asarray(energy_keV) > PAIR_THRESHOLD_KEV, rates.pair, 0.0))

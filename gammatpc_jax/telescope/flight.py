@@ -9,7 +9,15 @@ from gammatpc_jax.telescope.cross_sections import PAIR_THRESHOLD_KEV, Attenuatio
 from gammatpc_jax.telescope.scattering import COMPTON, PAIR, PHOTO, RAYLEIGH, compton_keV, sample_versine
 from gammatpc_jax.telescope.volume import is_inside
 from gammatpc_jax.transport import argon
-from gammatpc_jax.transport.stepping import Vector, _across, _Angle, _combine, _half_turn_cosine, _normalised, _polar
+from gammatpc_jax.transport.stepping import (
+    Angle,
+    Vector,
+    axes_across,
+    combine,
+    half_turn_cosine,
+    normalised,
+    polar_angle,
+)
 from trackjax.fusion import once
 
 ESCAPED, IDLE = RAYLEIGH + 1, RAYLEIGH + 2  # Outcomes besides the processes.
@@ -34,12 +42,12 @@ def _draw(key: jax.Array, lanes: int) -> _Draws:
     return _Draws(*fine, ((words[0] & 511).astype(jnp.int32) + 0.5) / 2**9)  # type: ignore[call-arg]
 
 
-def _azimuth(uniform: jax.Array) -> _Angle:
+def _azimuth(uniform: jax.Array) -> Angle:
     """Doubles a small angle twice. The electrons' cheaper azimuth has gaps of a degree, which a telescope would see."""
-    cosine, sine = _polar(_half_turn_cosine(0.25 + uniform / 2))
+    cosine, sine = polar_angle(half_turn_cosine(0.25 + uniform / 2))
     for _ in range(2):
         cosine, sine = cosine * cosine - sine * sine, 2 * sine * cosine
-    return _Angle(cosine, sine)
+    return Angle(cosine, sine)
 
 
 def _choose(rates: Attenuation, energy_keV: jax.Array, uniform: jax.Array) -> jax.Array:
@@ -56,13 +64,13 @@ def _interact(
     versine = once(sample_versine(process, energy_keV, draws.polar, draws.dither))
     scattered_keV = compton_keV(energy_keV, versine, draws.electron)
     after_keV = once(jnp.where(process == COMPTON, scattered_keV, jnp.where(process == RAYLEIGH, energy_keV, 0.0)))
-    across, sine = once((_across(direction, _azimuth(draws.azimuth)), jnp.sqrt(versine * (2 - versine))))
+    across, sine = once((axes_across(direction, _azimuth(draws.azimuth)), jnp.sqrt(versine * (2 - versine))))
     # A recoil takes the momentum that the photon lost, which at a pair site is all of it.
     is_photo = process == PHOTO
     forward = jnp.where(is_photo, 1 - versine, energy_keV - after_keV + after_keV * versine)
     sideways = jnp.where(is_photo, sine, -after_keV * sine)
-    turned, electron = _combine(1 - versine, direction, sine, across), _combine(forward, direction, sideways, across)
-    return _normalised(turned), after_keV, _normalised(electron)
+    turned, electron = combine(1 - versine, direction, sine, across), combine(forward, direction, sideways, across)
+    return normalised(turned), after_keV, normalised(electron)
 
 
 @jax.jit
@@ -77,7 +85,7 @@ def advance(
     x, y, z, u, v, w, energy_keV, path_mm = photons
     draws, rates = _draw(jax.random.fold_in(key, call), len(x)), once(attenuation_per_mm(energy_keV))
     distance_mm, process = once((-jnp.log(draws.distance) / rates.total, _choose(rates, energy_keV, draws.process)))
-    position_mm = _combine(1.0, (x, y, z), distance_mm, (u, v, w))
+    position_mm = combine(1.0, (x, y, z), distance_mm, (u, v, w))
     direction, after_keV, electron = _interact(process, (u, v, w), energy_keV, draws)
     # The volume is convex, so a flight that ends inside never left it.
     outcome = once(jnp.where(energy_keV > 0, jnp.where(is_inside(position_mm, *outline), process, ESCAPED), IDLE))

@@ -20,7 +20,7 @@ from gammatpc_jax.telescope.flight import DIRECTION, ENERGY, PATH, POSITION
 from gammatpc_jax.telescope.scattering import COMPTON, PAIR, PHOTO
 from gammatpc_jax.telescope.volume import Volume
 from gammatpc_jax.transport.argon import ELECTRON_MASS_KEV
-from gammatpc_jax.transport.simulation import _unit_directions
+from gammatpc_jax.transport.simulation import unit_directions
 from trackjax import ragged
 from trackjax.errors import InputError
 
@@ -200,7 +200,7 @@ def follow_photons(
         raise InputError(f"energy_keV must be one number or have shape ({count},), not {energy_keV.shape}")
     energy_keV = np.broadcast_to(energy_keV, count)
     _check_energies(energy_keV)
-    return _follow(key, start_mm, _unit_directions(key, np.asarray(direction), count), energy_keV, volume)
+    return _follow(key, start_mm, unit_directions(key, np.asarray(direction), count), energy_keV, volume)
 
 
 def simulate_photons(

@@ -18,11 +18,11 @@ from gammatpc_jax.transport.stepping import Array
 COMPTON, PHOTO, PAIR, RAYLEIGH = range(4)
 
 _KEV_ANGSTROM = 12.398420  # hc
-_BINDING_KEV = (argon._K_BINDING_KEV, argon._L_BINDING_KEV, argon._M_BINDING_KEV)
+_BINDING_KEV = (argon.K_BINDING_KEV, argon.L_BINDING_KEV, argon.M_BINDING_KEV)
 _ENERGY_STRIDE = 4  # Angles are tabulated at every fourth node of `GRID_KEV`.
 _ANGLE_KEV = GRID_KEV[GRID_KEV < 3400][::_ENERGY_STRIDE]
 _ANGLE_NODES, _MOMENTUM_NODES = 257, 1025
-_MOMENTUM_SCALE = 2 * argon._FINE_STRUCTURE  # Two atomic units, in mc. Tables are even in p / (|p| + scale).
+_MOMENTUM_SCALE = 2 * argon.FINE_STRUCTURE  # Two atomic units, in mc. Tables are even in p / (|p| + scale).
 
 
 def _cumulative(density: np.ndarray, variable: np.ndarray) -> np.ndarray:
@@ -78,7 +78,7 @@ def _squeezed(momentum: Array) -> Array:
 def _shells() -> _Shells:
     half_au, half_profile = photon_data()["momentum_au"].astype(np.float64), photon_data()["compton_profile"]
     momentum_au, profile = np.append(-half_au[:0:-1], half_au), np.hstack([half_profile[:, :0:-1], half_profile])
-    squeezed, shares = _squeezed(momentum_au * argon._FINE_STRUCTURE), _cumulative(profile, momentum_au)
+    squeezed, shares = _squeezed(momentum_au * argon.FINE_STRUCTURE), _cumulative(profile, momentum_au)
     electrons, even = np.rint(np.trapezoid(profile, momentum_au)), np.linspace(0, 1, _MOMENTUM_NODES)
     return _Shells(
         electrons[:, None] * [np.interp(2 * even - 1, squeezed, share) for share in shares],

@@ -14,17 +14,17 @@ PHOTON_THRESHOLD_KEV = 1.0
 K_XRAY_KEV = 2.98  # The mean of the K lines.
 
 _Z = 18
-_FINE_STRUCTURE = 1 / 137.036
+FINE_STRUCTURE = 1 / 137.036
 _ELECTRON_RADIUS_MM = 2.81794e-12
-_ATOMS_PER_MM3 = DENSITY_G_PER_CM3 * 1e-3 / 39.948 * 6.02214e23
+ATOMS_PER_MM3 = DENSITY_G_PER_CM3 * 1e-3 / 39.948 * 6.02214e23
 _MEAN_EXCITATION_KEV = 0.188
 _K_FLUORESCENCE_YIELD = 0.120
-_K_BINDING_KEV, _L_BINDING_KEV, _M_BINDING_KEV = 3.206, 0.266, 0.0184  # Geometric means over 2, 8 and 8 electrons.
+K_BINDING_KEV, L_BINDING_KEV, M_BINDING_KEV = 3.206, 0.266, 0.0184  # Geometric means over 2, 8 and 8 electrons.
 # Sternheimer's rule: resonances are the binding energies, scaled so that they give the mean excitation energy.
 _K_RESONANCE_KEV = (
-    _K_BINDING_KEV * _MEAN_EXCITATION_KEV / (_K_BINDING_KEV**2 * _L_BINDING_KEV**8 * _M_BINDING_KEV**8) ** (1 / _Z)
+    K_BINDING_KEV * _MEAN_EXCITATION_KEV / (K_BINDING_KEV**2 * L_BINDING_KEV**8 * M_BINDING_KEV**8) ** (1 / _Z)
 )
-_THOMSON_PER_MM = 2 * math.pi * _ELECTRON_RADIUS_MM**2 * _ATOMS_PER_MM3  # 2 pi r_e^2 n, common to all that follows.
+_THOMSON_PER_MM = 2 * math.pi * _ELECTRON_RADIUS_MM**2 * ATOMS_PER_MM3  # 2 pi r_e^2 n, common to all that follows.
 
 # Photoabsorption in keV and cm^2/g, from xraylib 4.3, on both sides of the K edge.
 _PHOTO_KEV = (1.0, 2.0, 3.2, 3.21, 5.0, 10.0, 20.0, 50.0, 100.0, 200.0, 800.0)
@@ -79,7 +79,7 @@ def moller_factor(energy_keV: jax.Array, transfer_keV: jax.Array) -> jax.Array:
 
 def binding_keV(uniform: jax.Array) -> jax.Array:
     """Returns the binding energy of one of the atom's electrons, chosen by a number in (0, 1)."""
-    return jnp.where(uniform < 2 / _Z, _K_BINDING_KEV, jnp.where(uniform < 10 / _Z, _L_BINDING_KEV, _M_BINDING_KEV))
+    return jnp.where(uniform < 2 / _Z, K_BINDING_KEV, jnp.where(uniform < 10 / _Z, L_BINDING_KEV, M_BINDING_KEV))
 
 
 def rutherford_per_mm(energy_keV: jax.Array) -> jax.Array:
@@ -89,15 +89,15 @@ def rutherford_per_mm(energy_keV: jax.Array) -> jax.Array:
 
 def screening(energy_keV: jax.Array) -> jax.Array:
     """Returns Moliere's screening parameter, with Seltzer's damping of its second term at low energy."""
-    thomas_fermi = (_FINE_STRUCTURE * _Z ** (1 / 3) / (2 * 0.88534)) ** 2 / momentum_squared(energy_keV)
+    thomas_fermi = (FINE_STRUCTURE * _Z ** (1 / 3) / (2 * 0.88534)) ** 2 / momentum_squared(energy_keV)
     damping = jnp.sqrt(energy_keV / (energy_keV + ELECTRON_MASS_KEV))
-    return thomas_fermi * (1.13 + 3.76 * (_FINE_STRUCTURE * _Z) ** 2 / beta_squared(energy_keV) * damping)
+    return thomas_fermi * (1.13 + 3.76 * (FINE_STRUCTURE * _Z) ** 2 / beta_squared(energy_keV) * damping)
 
 
 def mott_factor(energy_keV: jax.Array, mu: jax.Array) -> jax.Array:
     """Returns McKinley and Feshbach's spin correction to Rutherford scattering; it is under `MOTT_FACTOR_BOUND`."""
     beta2 = beta_squared(energy_keV)
-    return 1 - beta2 * mu + math.pi * _FINE_STRUCTURE * _Z * (jnp.sqrt(beta2 * mu) - jnp.sqrt(beta2) * mu)
+    return 1 - beta2 * mu + math.pi * FINE_STRUCTURE * _Z * (jnp.sqrt(beta2 * mu) - jnp.sqrt(beta2) * mu)
 
 
 MOTT_FACTOR_BOUND = 1.04
@@ -108,7 +108,7 @@ def soft_transport_per_mm(energy_keV: jax.Array, largest_mu: jax.Array) -> jax.A
     beta2, screen = beta_squared(energy_keV), screening(energy_keV)
     screened = jnp.log(1 + largest_mu / screen) - largest_mu / (largest_mu + screen)
     spin = (
-        math.pi * _FINE_STRUCTURE * _Z * jnp.sqrt(beta2) * (2 * jnp.sqrt(largest_mu) - largest_mu) - beta2 * largest_mu
+        math.pi * FINE_STRUCTURE * _Z * jnp.sqrt(beta2) * (2 * jnp.sqrt(largest_mu) - largest_mu) - beta2 * largest_mu
     )
     # Atomic electrons deflect too, up to the angle at which they become delta rays and are followed one by one.
     delta_mu = jnp.minimum(DELTA_THRESHOLD_KEV, energy_keV / 2) / (2 * ELECTRON_MASS_KEV * momentum_squared(energy_keV))

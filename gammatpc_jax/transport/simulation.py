@@ -185,14 +185,14 @@ def simulate_tracks(
     if not STEP_RANGE_MM[0] <= step_mm <= STEP_RANGE_MM[1]:
         raise InputError(f"step_mm is {step_mm}; it must lie between {STEP_RANGE_MM[0]} and {STEP_RANGE_MM[1]}")
     direction_key, transport_key = jax.random.split(key)
-    unit = _unit_directions(direction_key, direction, len(energy_keV))
+    unit = unit_directions(direction_key, direction, len(energy_keV))
     chunks = [slice(start, start + _TRACKS_PER_CHUNK) for start in range(0, len(energy_keV), _TRACKS_PER_CHUNK)]
     return Tracks.concatenate(
         [_simulate_chunk(jax.random.fold_in(transport_key, c.start), energy_keV[c], unit[c], step_mm) for c in chunks]
     )
 
 
-def _unit_directions(key: jax.Array, direction: ArrayLike | None, tracks: int) -> np.ndarray:
+def unit_directions(key: jax.Array, direction: ArrayLike | None, tracks: int) -> np.ndarray:
     vectors = host_generator(key).normal(size=(tracks, 3)) if direction is None else np.asarray(direction, float)
     if vectors.shape not in ((3,), (tracks, 3)):
         raise InputError(f"direction must have shape (3,) or ({tracks}, 3), not {vectors.shape}")

@@ -71,16 +71,16 @@ class _Loss(NamedTuple):
     after_keV: jax.Array
 
 
-class _Angle(NamedTuple):
+class Angle(NamedTuple):
     cosine: jax.Array
     sine: jax.Array
 
 
 class _Turn(NamedTuple):
-    scatter: _Angle
-    azimuth: _Angle
-    recoil: _Angle
-    emission_azimuth: _Angle
+    scatter: Angle
+    azimuth: Angle
+    recoil: Angle
+    emission_azimuth: Angle
 
 
 def rough_range_mm(energy_keV: Array) -> Array:
@@ -98,22 +98,22 @@ def _sine(cosine: jax.Array) -> jax.Array:
     return jnp.sqrt(jnp.maximum(1 - cosine * cosine, 0))
 
 
-def _half_turn_cosine(uniform: jax.Array) -> jax.Array:
+def half_turn_cosine(uniform: jax.Array) -> jax.Array:
     """Returns cos(pi u) to 2e-4 by Taylor's series; `jnp.cos` would stop XLA from vectorising the loop on a CPU."""
     x = math.pi * (0.5 - uniform)
     return x * (1 - x * x * (1 / 6 - x * x * (1 / 120 - x * x * (1 / 5040))))
 
 
-def _polar(cosine: jax.Array) -> _Angle:
-    return _Angle(cosine, _sine(cosine))
+def polar_angle(cosine: jax.Array) -> Angle:
+    return Angle(cosine, _sine(cosine))
 
 
-def _azimuth(uniform: jax.Array) -> _Angle:
-    cosine = _half_turn_cosine(jnp.abs(2 * uniform - 1))
-    return _Angle(cosine, jnp.where(uniform < 0.5, 1, -1) * _sine(cosine))
+def _azimuth(uniform: jax.Array) -> Angle:
+    cosine = half_turn_cosine(jnp.abs(2 * uniform - 1))
+    return Angle(cosine, jnp.where(uniform < 0.5, 1, -1) * _sine(cosine))
 
 
-def _across(direction: Vector, azimuth: _Angle) -> Vector:
+def axes_across(direction: Vector, azimuth: Angle) -> Vector:
     """Returns the unit vector perpendicular to `direction` at this azimuth, in the basis of Duff et al. (2017)."""
     x, y, z = direction
     along = azimuth.cosine * x + azimuth.sine * y
@@ -121,11 +121,11 @@ def _across(direction: Vector, azimuth: _Angle) -> Vector:
     return azimuth.cosine - x * shrink, azimuth.sine - y * shrink, jnp.where(z < 0, along, -along)
 
 
-def _combine(a: jax.Array | float, first: Vector, b: jax.Array | float, second: Vector) -> Vector:
+def combine(a: jax.Array | float, first: Vector, b: jax.Array | float, second: Vector) -> Vector:
     return a * first[0] + b * second[0], a * first[1] + b * second[1], a * first[2] + b * second[2]
 
 
-def _normalised(vector: Vector) -> Vector:
+def normalised(vector: Vector) -> Vector:
     x, y, z = vector
     norm = jnp.sqrt(x * x + y * y + z * z)
     return x / norm, y / norm, z / norm
@@ -145,7 +145,7 @@ def scattering_cosine(energy_keV: jax.Array, length_mm: jax.Array, draws: Draws)
     mean_cosine = jnp.exp(-length_mm * argon.soft_transport_per_mm(energy_keV, hardest_mu))
     # A power law in (1 + cos) / 2 is a Gaussian at small angles and turns isotropic as the mean cosine vanishes.
     soft = 2 * jnp.exp(jnp.log(draws.soft) * (1 - mean_cosine) / (1 + mean_cosine)) - 1
-    return hard * soft + _sine(hard) * _sine(soft) * _half_turn_cosine(draws.twist)
+    return hard * soft + _sine(hard) * _sine(soft) * half_turn_cosine(draws.twist)
 
 
 def _emit(
@@ -200,20 +200,20 @@ def _two_body_cosine(energy_keV: jax.Array, share_keV: jax.Array) -> jax.Array:
     return jnp.sqrt(share_keV * (energy_keV + two_masses_keV) / (energy_keV * (share_keV + two_masses_keV)))
 
 
-def _emission_angle(loss: _Loss, uniform: jax.Array) -> _Angle:
+def _emission_angle(loss: _Loss, uniform: jax.Array) -> Angle:
     # A photon is isotropic: an X-ray in the laboratory, bremsstrahlung in the electron's frame.
     boost = (loss.kind == BREMSSTRAHLUNG) * jnp.sqrt(argon.beta_squared(loss.middle_keV))
     photon = (2 * uniform - 1 + boost) / (1 + boost * (2 * uniform - 1))
-    return _polar(jnp.where(loss.kind == DELTA_RAY, _two_body_cosine(loss.middle_keV, loss.emitted_keV), photon))
+    return polar_angle(jnp.where(loss.kind == DELTA_RAY, _two_body_cosine(loss.middle_keV, loss.emitted_keV), photon))
 
 
 def _turn(direction: Vector, turn: _Turn) -> tuple[Vector, tuple[Vector, Vector]]:
     """Scatters, then recoils from a delta ray. Also returns the direction after, and that of the recoil's opposite."""
-    scattered = _normalised(
-        _combine(turn.scatter.cosine, direction, turn.scatter.sine, _across(direction, turn.azimuth))
+    scattered = normalised(
+        combine(turn.scatter.cosine, direction, turn.scatter.sine, axes_across(direction, turn.azimuth))
     )
-    across = _across(scattered, turn.emission_azimuth)
-    return _combine(turn.recoil.cosine, scattered, -turn.recoil.sine, across), (scattered, across)
+    across = axes_across(scattered, turn.emission_azimuth)
+    return combine(turn.recoil.cosine, scattered, -turn.recoil.sine, across), (scattered, across)
 
 
 def take_steps(electron: Electron, draws: Draws) -> tuple[Electron, Deposit, Emission]:
@@ -226,18 +226,18 @@ def take_steps(electron: Electron, draws: Draws) -> tuple[Electron, Deposit, Emi
     energy_keV, loss = jax.lax.scan(functools.partial(_slow_down, electron.stride_mm), electron.energy_keV, draws)
     is_delta = loss.kind == DELTA_RAY
     turns = _Turn(
-        _polar(scattering_cosine(loss.middle_keV, loss.length_mm, draws)),
+        polar_angle(scattering_cosine(loss.middle_keV, loss.length_mm, draws)),
         _azimuth(draws.azimuth),
-        _polar(_two_body_cosine(loss.middle_keV, loss.middle_keV - is_delta * loss.emitted_keV)),
+        polar_angle(_two_body_cosine(loss.middle_keV, loss.middle_keV - is_delta * loss.emitted_keV)),
         _azimuth(draws.emission_azimuth),
     )
 
     def move(state: tuple[Vector, Vector, jax.Array], step: tuple[_Turn, jax.Array, jax.Array, jax.Array]) -> Any:
         (position_mm, before, before_keV), (turn, length_mm, hinge, after_keV) = state, step
         after, frame = _turn(before, turn)
-        hinge_mm = _combine(1.0, position_mm, hinge * length_mm, before)
-        end_mm = _combine(1.0, hinge_mm, (1 - hinge) * length_mm, after)
-        centre_mm = _combine(0.5, _combine(hinge, position_mm, 1 - hinge, end_mm), 0.5, hinge_mm)
+        hinge_mm = combine(1.0, position_mm, hinge * length_mm, before)
+        end_mm = combine(1.0, hinge_mm, (1 - hinge) * length_mm, after)
+        centre_mm = combine(0.5, combine(hinge, position_mm, 1 - hinge, end_mm), 0.5, hinge_mm)
         return (end_mm, after, after_keV), (centre_mm, frame, before_keV - after_keV)
 
     start = electron.position_mm, electron.direction, electron.energy_keV
@@ -249,7 +249,7 @@ def take_steps(electron: Electron, draws: Draws) -> tuple[Electron, Deposit, Emi
     return (
         Electron(position_mm, direction, energy_keV, electron.stride_mm, electron.path_mm + loss.length_mm.sum()),
         Deposit(centre_mm, lost_keV - emitted_keV, loss.length_mm),
-        Emission(loss.kind, emitted_keV, _combine(angle.cosine, scattered, angle.sine, across)),
+        Emission(loss.kind, emitted_keV, combine(angle.cosine, scattered, angle.sine, across)),
     )
 
 
