@@ -6,6 +6,10 @@ from .events import Truth as Truth
 from .events import Voxels as Voxels
 from .io.heads import read_heads as read_heads
 from .io.heads import write_heads as write_heads
+from .io.megalib import read_megalib as read_megalib
+from .io.megalib_writing import write_evta as write_evta
+from .io.megalib_writing import write_tra as write_tra
+from .io.sites import read_sites as read_sites
 from .io.tracks import read_tracks as read_tracks
 from .io.tracks import write_tracks as write_tracks
 from .io.voxels import read_voxels as read_voxels
@@ -16,4 +20,15 @@ from .reconstruction.inference import load_model as load_model
 from .reconstruction.inference import model_path as model_path
 from .reconstruction.training import train_model as train_model
 from .response.readout import read_out as read_out
+from .sites import Ordering as Ordering
+from .sites import Sites as Sites
+from .telescope.calorimetry import Calorimeter as Calorimeter
+from .telescope.error_tables import error_table as error_table
+from .telescope.imaging import sky_image as sky_image
+from .telescope.measurement import measure_sites as measure_sites
+from .telescope.photons import Source as Source
+from .telescope.photons import simulate_photons as simulate_photons
+from .telescope.pointing import cones_of as cones_of
+from .telescope.sequencing import sequence as sequence
+from .telescope.volume import Volume as Volume
 from .transport.simulation import simulate_tracks as simulate_tracks

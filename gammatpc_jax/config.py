@@ -5,6 +5,43 @@ from ml_collections import ConfigDict
 from trackjax.training_config import training_defaults
 
 
+def _telescope() -> ConfigDict:
+    """For the verb `telescope`. The pixels are those of the model's detector."""
+    telescope = ConfigDict()
+    telescope.sources = ((1000.0, 64.0, 0.0),)  # Each is keV, zenith and azimuth in degrees, and perhaps a flux.
+    telescope.photons = 60_000  # That meet the volume.
+    telescope.measurements = ("full", "fast", "exact")  # The first makes the image.
+    telescope.table_tracks = 300  # At each energy and drift, for the fast measurement's table of errors.
+    telescope.ordering = "likelihood"  # Or "classic", revan's.
+
+    telescope.volume = volume = ConfigDict()
+    volume.shape = "slab"  # Or "cylinder".
+    volume.width_mm = 2000.0
+    volume.height_mm = 350.0
+    volume.cell_width_mm = 175.0
+    volume.cell_drift_mm = 175.0
+
+    telescope.calorimeter = calorimeter = ConfigDict()  # The fields of `gammatpc_jax.Calorimeter`.
+    calorimeter.recombination_sigma = 0.06
+    calorimeter.light_collection = 0.10
+    calorimeter.light_noise_pe = 0.2
+    calorimeter.wire_pitch_mm = 10.0
+    calorimeter.wire_noise_e = 67.0
+    calorimeter.wire_threshold_sigmas = 4.0
+    calorimeter.wire_drift_sigma_mm = 1.0
+
+    telescope.cuts = cuts = ConfigDict()
+    cuts.energy_window = 0.05  # Either side of the source's energy, as a share of it.
+    cuts.least_probability = 0.8  # That the first two sites are right; for the image too, like the next.
+    cuts.least_lever_mm = 20.0
+
+    telescope.image = image = ConfigDict()
+    image.most_cones = 10_000  # The sharpest are used.
+    image.iterations = 25  # At each cell size.
+    image.use_directions = True
+    return telescope
+
+
 def get_config(variant: str = "") -> ConfigDict:
     """Returns the defaults, which train in a few minutes on two cores; the variant "smoke" takes seconds."""
     config = ConfigDict()
@@ -67,7 +104,10 @@ def get_config(variant: str = "") -> ConfigDict:
     evaluation.tracks = 1000  # At each energy and drift.
     evaluation.held_out_fraction = 0.1  # Of a user's own tracks, which stand in for the energies above.
 
+    config.telescope = _telescope()
+
     if variant == "smoke":
+        config.telescope.update(photons=1500, table_tracks=40)
         model.width, model.blocks = 32, 1
         train.steps, train.batch_size, train.log_every_steps = 60, 32, 10
         data.energy_knots_keV, data.drift_knots_mm = (200.0, 600.0), (20.0, 60.0)

@@ -227,6 +227,7 @@ class Heads:
     mixture: Mixture | None = None  # As the network gave it; calibration changes the regions above, not this.
     aleatoric_mm: np.ndarray | None = None  # The evidential head's two standard deviations on each axis.
     epistemic_mm: np.ndarray | None = None
+    sigma_keV: np.ndarray | None = None  # Of `energy_keV`, for events that were split into sites.
 
     def __len__(self) -> int:
         return len(self.event)

@@ -3,6 +3,13 @@
 import jax
 import numpy as np
 
+# Folded into the seed, so that no event serves two purposes.
+TRAINING, TEST, SIMULATE, READOUT, CALIBRATION, TELESCOPE = range(1, 7)
+
+
+def stream_key(seed: int, stream: int) -> jax.Array:
+    return jax.random.fold_in(jax.random.key(seed), stream)
+
 
 @jax.jit
 def bulk_key(key: jax.Array) -> jax.Array:

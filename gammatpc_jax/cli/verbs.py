@@ -23,12 +23,6 @@ TruthTable = Annotated[Path | None, "the truth's table, as `readout --truth` wri
 Seed = Annotated[int | None, "random seed; config.seed if not given"]
 
 
-def _key(config: Any, seed: int | None, stream: int) -> Any:
-    import jax
-
-    return jax.random.fold_in(jax.random.key(config.seed if seed is None else seed), stream)
-
-
 def _own_events(tracks: Path | None, voxels: Path | None, truth: Path | None) -> Any:
     if (tracks and voxels) or (truth and not voxels):
         raise InputError("give either --tracks or voxels, and --truth only with the voxels that it belongs to")
@@ -72,11 +66,14 @@ def simulate(
     """Simulates the energy deposits of electrons that set off from the origin in all directions."""
     import numpy as np
 
+    from gammatpc_jax import keys
+
     try:
         energies_keV = np.repeat([float(word) for word in energy_keV.split(",")], max(tracks, 0))
     except ValueError as error:
         raise InputError(f"--energy_keV must be numbers with commas between them, not {energy_keV!r}") from error
-    lib.write_tracks(out, lib.simulate_tracks(_key(config, seed, 3), energies_keV, step_mm=config.data.step_mm))
+    key = keys.stream_key(config.seed if seed is None else seed, keys.SIMULATE)
+    lib.write_tracks(out, lib.simulate_tracks(key, energies_keV, step_mm=config.data.step_mm))
     print(f"Wrote {len(energies_keV)} tracks to {out}")
 
 
@@ -91,11 +88,13 @@ def readout(
     seed: Seed = None,
 ) -> None:
     """Turns tracks into the voxels that the detector of config.detector would record."""
+    from gammatpc_jax import keys
     from gammatpc_jax.io.voxels import write_truth
     from trackjax import files
 
     files.refuse_overwriting(inputs=[tracks], outputs=[out, truth])
-    voxels = lib.read_out(_key(config, seed, 4), lib.read_tracks(tracks), drift_mm, lib.Detector(**config.detector))
+    key = keys.stream_key(config.seed if seed is None else seed, keys.READOUT)
+    voxels = lib.read_out(key, lib.read_tracks(tracks), drift_mm, lib.Detector(**config.detector))
     with contextlib.ExitStack() as both:
         if truth:
             write_truth(both.enter_context(files.atomic_output(truth)), voxels)
@@ -178,6 +177,7 @@ def predict(
     out: Annotated[Path, "heads to write: .csv, .csv.gz, or .h5, which holds the whole mixture too"],
     model: ModelFolder = None,
     workdir: Annotated[Path | None, "the same as --model"] = None,
+    split: Annotated[bool, "events are whole photons: write a row for each site, as `sequence` takes them"] = False,
 ) -> None:
     """Finds each event's head and direction, with their uncertainty."""
     import collections
@@ -185,7 +185,9 @@ def predict(
     from trackjax import files
 
     files.refuse_overwriting(inputs=[voxels, lib.model_path(model or workdir)], outputs=[out])
-    heads = lib.load_model(model or workdir).predict(lib.read_voxels(voxels), mixture=files.is_hdf5_name(out))
+    heads = lib.load_model(model or workdir).predict(
+        lib.read_voxels(voxels), mixture=files.is_hdf5_name(out), split=split
+    )
     lib.write_heads(out, heads)
     statuses = ", ".join(f"{count} {status}" for status, count in collections.Counter(heads.status).most_common())
     print(f"Wrote {len(heads)} heads to {out}: {statuses}")
@@ -219,6 +221,20 @@ def sequence(
         keep_ambiguous=keep_ambiguous,
     )
     print(f"Wrote {len(ordering.probability)} events to {out}: {(ordering.probability == 0).sum()} rejected")
+
+
+@command.verb(example="gammatpc telescope --workdir=runs/telescope --config.telescope.sources='((662, 30, 0),)'")
+def telescope(
+    *,
+    config: Any,
+    workdir: Annotated[Path, "folder for metrics.json, report.html and events.tra.gz"],
+    model: ModelFolder = None,
+    compare: Annotated[str, "more models' folders, with commas, to measure the same photons with"] = "",
+) -> None:
+    """Follows gamma rays from far sources to a sky image, and gives the angular resolution."""
+    from gammatpc_jax.telescope_report import run_telescope
+
+    run_telescope(config, workdir, model=model, compare=[Path(name) for name in compare.split(",") if name])
 
 
 @command.verb(example="gammatpc show voxels.csv --event=7 --truth=truth.csv --out=event.png")

@@ -35,4 +35,4 @@ def write_heads(path: files.PathLike, heads: Heads) -> None:
     for name in ("half_width95", "aleatoric", "epistemic"):
         if (values_mm := arrays_of(heads).get(f"{name}_mm")) is not None:
             table |= columns.split(name + "_{}_mm", values_mm, 5)
-    tables.write_table(path, table)
+    tables.write_table(path, table | ({} if heads.sigma_keV is None else {"sigma_keV": heads.sigma_keV.round(2)}))

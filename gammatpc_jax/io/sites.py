@@ -69,7 +69,9 @@ def _read_table(path: files.PathLike) -> _Rows:
 def _read_hdf5_heads(path: files.PathLike) -> _Rows:
     heads = read_heads(path)
     fields = {"xyz_mm": heads.head_mm.astype(np.float64)}
-    fields |= {name: getattr(heads, name) for name in ("energy_keV", "sigma_mm", "direction", "cone68_deg")}
+    fields |= {
+        name: getattr(heads, name) for name in ("sigma_mm", "direction", *_SCALARS) if getattr(heads, name) is not None
+    }
     own = _columns_of(heads.event, fields) | {"status": heads.status}
     return _grouped(heads.event, heads.has_signal, {name: fields[name][heads.has_signal] for name in fields}, own)
 

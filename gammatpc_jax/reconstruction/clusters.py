@@ -71,12 +71,12 @@ def _label_touching(keys: np.ndarray) -> np.ndarray:
     return np.repeat(connected_components(graph, directed=False)[1], lengths)
 
 
-def find_clusters(voxels: Voxels, detector: Detector) -> Clusters:
-    """Returns each event's track. Voxels under the threshold are dropped, but an event keeps its brightest."""
+def touching_groups(voxels: Voxels, detector: Detector) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the rows that count, event by event, the group of each, and all rows' cells. There must be some voxel.
+
+    Voxels under the threshold do not count, but an event keeps its brightest.
+    """
     assert len(voxels) <= MAX_EVENTS
-    if not len(voxels.charge_e):
-        nowhere = np.zeros((len(voxels), 3))
-        return Clusters(voxels.offsets, np.zeros((0, 4), np.float32), nowhere, np.zeros(len(voxels), bool), np.zeros(0))
     owner, brightest = ragged.owners(voxels.offsets), ragged.argmax_rows(voxels.offsets, voxels.charge_e)
     cells = grid_cells(voxels, owner, voxels.xyz_mm[brightest], detector.pitch_mm)
     keys = owner
@@ -90,8 +90,16 @@ def find_clusters(voxels: Voxels, detector: Detector) -> Clusters:
         raise InputError(f"event {voxels.event[owner[row]]} has two rows for the voxel at {voxels.xyz_mm[row]} mm")
     peak_e = voxels.charge_e[brightest]
     rows = rows[voxels.charge_e[rows] >= np.minimum(detector.threshold_e, peak_e)[owner[rows]]]
+    return rows, _label_touching(keys[rows]), cells
 
-    label, charge_e, owner = _label_touching(keys[rows]), voxels.charge_e[rows], owner[rows]
+
+def find_clusters(voxels: Voxels, detector: Detector) -> Clusters:
+    """Returns each event's track."""
+    if not len(voxels.charge_e):
+        nowhere = np.zeros((len(voxels), 3))
+        return Clusters(voxels.offsets, np.zeros((0, 4), np.float32), nowhere, np.zeros(len(voxels), bool), np.zeros(0))
+    rows, label, cells = touching_groups(voxels, detector)
+    charge_e, owner = voxels.charge_e[rows], ragged.owners(voxels.offsets)[rows]
     # Counting only the charge that noise could not easily give lets one bright voxel beat two chance neighbours.
     score = np.bincount(label, charge_e - min(2 * detector.noise_e, detector.threshold_e))[label]
     event_edges = np.arange(len(voxels) + 1)

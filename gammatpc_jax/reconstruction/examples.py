@@ -19,18 +19,11 @@ from gammatpc_jax.transport.simulation import simulate_tracks
 from trackjax import ragged
 from trackjax.errors import InputError
 
-# Folded into the seed, so that no event serves two purposes.
-TRAINING_STREAM, TEST_STREAM, CALIBRATION_STREAM = 1, 2, 5
-
 
 class Examples(NamedTuple):
     views: Views
     labels: Labels
     rows: np.ndarray  # Of the events that have a voxel, in the events' order.
-
-
-def stream_key(config: ConfigDict, stream: int) -> jax.Array:
-    return jax.random.fold_in(jax.random.key(config.seed), stream)
 
 
 def between_knots(rng: np.random.Generator, knots: tuple[float, ...], count: int) -> np.ndarray:

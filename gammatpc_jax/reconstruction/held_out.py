@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from gammatpc_jax import keys
 from gammatpc_jax.detector import Detector
 from gammatpc_jax.events import Tracks, Voxels
 from gammatpc_jax.keys import host_generator
@@ -39,7 +40,7 @@ def split_tracks(config: ConfigDict, tracks: Tracks) -> Split:
 
 def make_test_voxels(config: ConfigDict, detector: Detector, own: Tracks | None = None) -> Voxels:
     """Reads out fresh tracks at each energy of `config.evaluation`, or the given ones, at each of its drifts."""
-    transport_key, readout_key = jax.random.split(examples.stream_key(config, examples.TEST_STREAM))
+    transport_key, readout_key = jax.random.split(keys.stream_key(config.seed, keys.TEST))
     settings, drifts = config.evaluation, len(config.evaluation.drifts_mm)
     if settings.tracks < 1 or not drifts:
         raise InputError("evaluation needs at least one track and one drift")
@@ -72,7 +73,7 @@ def calibrate(config: ConfigDict, model: Model, own: Tracks | Voxels | None = No
         bins = {"energy_bins": min(max(affordable, 1), settings.energy_bins), "drift_bins": 1}
     if isinstance(own, Voxels):
         return model.calibrated(own, **bins)
-    draw_key, transport_key, readout_key = jax.random.split(examples.stream_key(config, examples.CALIBRATION_STREAM), 3)
+    draw_key, transport_key, readout_key = jax.random.split(keys.stream_key(config.seed, keys.CALIBRATION), 3)
     rng = host_generator(draw_key)
 
     def spread(knots: tuple[float, ...], span: tuple[float, float], count: int) -> np.ndarray:

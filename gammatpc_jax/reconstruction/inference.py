@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 
 from gammatpc_jax.detector import Detector
 from gammatpc_jax.events import Heads, Mixture, Voxels, concatenate
+from gammatpc_jax.reconstruction import splitting
 from gammatpc_jax.reconstruction.calibration import Calibration, fit_calibration
 from gammatpc_jax.reconstruction.checks import check_voxels
 from gammatpc_jax.reconstruction.clusters import Clusters, blur_variance, find_clusters
@@ -18,7 +19,7 @@ from gammatpc_jax.reconstruction.distributions import Summary, summarise
 from gammatpc_jax.reconstruction.networks import Predictor, make_predictor
 from gammatpc_jax.reconstruction.seams import NO_SIGNAL_CHANCE, Prediction, Views
 from gammatpc_jax.response import drift
-from trackjax import files, ragged, workdirs
+from trackjax import devices, files, ragged, workdirs
 from trackjax.errors import InputError
 
 SHIPPED_MODEL = Path(__file__).parents[1] / "data"
@@ -71,16 +72,23 @@ class Model:
         calibration = fit_calibration(heads, voxels.truth, energy_bins=energy_bins, drift_bins=drift_bins)
         return dataclasses.replace(self, calibration=calibration)
 
-    def predict(self, voxels: Voxels, *, mixture: bool = True) -> Heads:
-        """Returns one head for each event: that of its brightest track. Leaving out the mixture saves memory."""
+    def predict(self, voxels: Voxels, *, mixture: bool = True, split: bool = False) -> Heads:
+        """Returns one head for each event: that of its brightest track. Leaving out the mixture saves memory.
+
+        With `split`, each track that stands out from the noise gets a head, under its event's id.
+        """
         gain, diffusion = (_JITTERS_BORNE * self.config.data[name] for name in ("gain_jitter", "diffusion_jitter"))
         check_voxels(voxels, self.detector, gain_slack=gain, diffusion_slack=diffusion)
-        variables, parts = jax.device_put(self.variables), []
-        for start in range(0, len(voxels), _EVENTS_PER_CHUNK):
+
+        def predict_from(start: int) -> Heads:
             chunk = voxels.select(np.arange(start, min(start + _EVENTS_PER_CHUNK, len(voxels))))
-            heads = self._predict_chunk(variables, chunk)
-            parts.append(heads if mixture else dataclasses.replace(heads, mixture=None))
-        return self.calibration.apply(concatenate(parts)) if self.calibration else concatenate(parts)
+            chunk = splitting.split_events(chunk, self.detector) if split else chunk
+            heads = self._predict_chunk(jax.device_put(self.variables), chunk)
+            heads = self.calibration.apply(heads) if self.calibration else heads
+            heads = splitting.as_sites(heads, chunk, self.detector) if split else heads
+            return heads if mixture else dataclasses.replace(heads, mixture=None)
+
+        return concatenate(list(devices.spread(predict_from, range(0, len(voxels), _EVENTS_PER_CHUNK))))
 
     def _predict_chunk(self, variables: Any, voxels: Voxels) -> Heads:
         detector, predictor = self.detector, make_predictor(self.config)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from gammatpc_jax import keys
 from gammatpc_jax.config import get_config
 from gammatpc_jax.detector import Detector
 from gammatpc_jax.events import Tracks, Voxels
@@ -59,7 +60,7 @@ class Batches:
         if isinstance(self._own, Voxels):
             pool, pool_number = self._fixed, 0
         else:
-            key = jax.random.fold_in(examples.stream_key(config, examples.TRAINING_STREAM), number)
+            key = jax.random.fold_in(keys.stream_key(config.seed, keys.TRAINING), number)
             pool, pool_number = examples.fresh_examples(key, config, self._encoder, count, self._own), number
         rows = pool.rows[:, None]
         if self.members > 1:  # Each member keeps one resample of a pool, through all its epochs.
