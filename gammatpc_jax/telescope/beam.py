@@ -140,9 +140,8 @@ def _log_last_escaped(block: Block, step: Step, arriving: Energy, assumed: Assum
     scatter = terms.scatter_into(Energy(escaped_keV, jnp.minimum(arriving.variance_keV2, escaped_keV**2 / 25)), deposit)
     rate = terms.end_rate(scatter, assumed)
     if block.direction is not None:
-        rate *= terms.end_electron_odds(
-            scatter, _on_step(block, "l", step), _placed(block.concentration, "l"), first=False
-        )
+        measured, concentration = _on_step(block, "l", step), _placed(block.concentration, "l")
+        rate *= terms.end_electron_odds(scatter, measured, concentration, first=False)
     flight = terms.log_flight(terms.medium_at(arriving.keV, assumed), step)
     return jnp.log(rate) + terms.log_escape(escaped_keV, assumed) + flight
 
@@ -150,17 +149,16 @@ def _log_last_escaped(block: Block, step: Step, arriving: Energy, assumed: Assum
 def _last_absorbed(block: Block, step: Step, assumed: Assumptions) -> tuple[jax.Array, Energy]:
     """The photon flies from `j` to `l` and ends there."""
     photon = _placed(block.deposit._replace(keV=jnp.maximum(block.deposit.keV, terms.LEAST_KEV)), "l")
-    return terms.log_absorption(photon.keV, assumed) + terms.log_flight(
-        terms.medium_at(photon.keV, assumed), step
-    ), photon
+    flight = terms.log_flight(terms.medium_at(photon.keV, assumed), step)
+    return terms.log_absorption(photon.keV, assumed) + flight, terms.before_flight(photon, step, assumed)
 
 
 def _with_electron(rate: jax.Array, layout: _Layout, scatter: terms.Scatter) -> jax.Array:
     if (block := layout.block).direction is None:
         return rate
-    cosines = once([_on_step(block, "j", _placed(layout.step, axes)) for axes in ("ij", "jl")])
-    corner, concentration = layout.corner, _placed(block.concentration, "j")
-    return rate * terms.interior_electron_odds(scatter, corner.cosine, *cosines, concentration)
+    on_steps = once([_on_step(block, "j", _placed(layout.step, axes)) for axes in ("ij", "jl")])
+    concentration = _placed(block.concentration, "j")
+    return rate * terms.interior_electron_odds(scatter, layout.corner.cosine, on_steps, concentration)
 
 
 def _extended(beam: _Beam, layout: _Layout, assumed: Assumptions) -> jax.Array:
@@ -187,11 +185,8 @@ def _escape_start(layout: _Layout, assumed: Assumptions) -> tuple[jax.Array, Ene
 
 def _log_opening(layout: _Layout) -> jax.Array:
     """Returns the handicaps of the last two sites, `j` and `l`, if they are two real sites."""
-    real = (
-        _placed(layout.real, "j")
-        & _placed(layout.real, "l")
-        & _placed(~np.eye(len(layout.real), dtype=bool)[..., None], "jl")
-    )
+    distinct = _placed(~np.eye(len(layout.real), dtype=bool)[..., None], "jl")
+    real = _placed(layout.real, "j") & _placed(layout.real, "l") & distinct
     return jnp.where(real, _placed(layout.handicap, "j") + _placed(layout.handicap, "l"), 2 * _DEAD)
 
 
@@ -213,7 +208,7 @@ def _absorbed_start(layout: _Layout, assumed: Assumptions) -> _Beam:
 def _survivors(log_likelihood: jax.Array, codes: np.ndarray) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the best path into each slot: its log-likelihood, and flat indices of its former slot and its corner."""
     capacity, _, _, slots, events = log_likelihood.shape
-    ticks = (jnp.maximum(log_likelihood, _DEAD) * _TICKS_PER_NAT).astype(jnp.int32)
+    ticks = (jnp.where(log_likelihood > _DEAD, log_likelihood, _DEAD) * _TICKS_PER_NAT).astype(jnp.int32)
     # With the index in the low bits, a plain maximum does the work of the far slower argmax.
     best = once((ticks << _SITE_BITS) | jnp.arange(capacity)[:, None, None]).max(axis=2)
     site, pair = np.arange(capacity)[:, None], np.arange(capacity**2).reshape(capacity, capacity, 1)
@@ -225,10 +220,12 @@ def _survivors(log_likelihood: jax.Array, codes: np.ndarray) -> tuple[jax.Array,
 
 
 def _search(layout: _Layout, count: jax.Array, assumed: Assumptions) -> tuple[_Beam, jax.Array]:
-    """Returns the whole paths but for their first scatter, and each round's pointers to the round before."""
+    """Returns the whole paths but for their first scatter, and each turn's pointers to the turn before."""
     escape_start, escape_photon = _escape_start(layout, assumed)
     capacity, slots = layout.codes.shape
     earlier_bit, escapes = _placed(1 << jnp.arange(capacity)[:, None], "i"), jnp.arange(slots)[:, None] >= layout.width
+    # The survivors' axes are `[earlier, site, slot, events]`.
+    deposit, arrival = jax.tree.map(lambda array: array[..., None, :], (layout.block.deposit, layout.step))
 
     def advance(turn: jax.Array, state: tuple[_Beam, jax.Array]) -> tuple[_Beam, jax.Array]:
         beam, pointers = state
@@ -237,17 +234,14 @@ def _search(layout: _Layout, count: jax.Array, assumed: Assumptions) -> tuple[_B
         free = (beam.used & earlier_bit == 0) & _placed(layout.real, "i")
         best, pointer, triple = _survivors(jnp.where(free, extended, _DEAD), layout.codes)
         used, photon = once(_take((beam.used, beam.photon), pointer))
-        scatter = terms.scatter_into(photon, jax.tree.map(lambda array: array[:, None], layout.block.deposit))
-        photon = terms.refined(scatter, once(_take(layout.corner, triple)), assumed)
+        photon = terms.refined(terms.scatter_into(photon, deposit), once(_take(layout.corner, triple)), assumed)
         photon = jax.lax.cond(turn == 0, lambda: _where(escapes, _take(escape_photon, triple), photon), lambda: photon)
-        return _where(turn < count - 2, _Beam(best, used | earlier_bit[:, 0], photon), beam), pointers.at[turn].set(
-            pointer
-        )
+        longer = _Beam(best, used | earlier_bit[:, 0], terms.before_flight(once(photon), arrival, assumed))
+        return _where(turn < count - 2, longer, beam), pointers.at[turn].set(pointer)
 
     start = _absorbed_start(layout, assumed)
-    return jax.lax.fori_loop(
-        0, count.max() - 2, advance, (start, jnp.zeros((capacity - 2, *start.used.shape), jnp.int32))
-    )
+    pointers = jnp.zeros((capacity - 2, *start.used.shape), jnp.int32)
+    return jax.lax.fori_loop(0, count.max() - 2, advance, (start, pointers))
 
 
 def _verdict(log_likelihood: jax.Array, incident: Energy, escapes: np.ndarray, worth: Any) -> tuple[jax.Array, Found]:
@@ -263,12 +257,13 @@ def _verdict(log_likelihood: jax.Array, incident: Energy, escapes: np.ndarray, w
     index = (pair * slots + slot) * events + event
     runner_up = jnp.where(jnp.arange(len(by_pair))[:, None] == pair, 0, by_pair).max(axis=0)
     scores = -jnp.log(jnp.maximum(jnp.stack([chosen, runner_up]) / total, 1e-30))
-    return index, Found(None, escaped, _take(incident, index), chosen / total, escaping.sum(axis=0) / total, scores)
+    escape_probability = jnp.minimum(escaping.sum(axis=0) / total, 1)
+    return index, Found(None, escaped, _take(incident, index), chosen / total, escape_probability, scores)
 
 
 @functools.partial(jax.jit, static_argnames="width")
 def order_many(block: Block, count: jax.Array, assumed: Assumptions, *, width: int) -> Found:
-    """Orders events of three sites or more, `count` in each. `width`, a power of two, is the slots for each pair of sites."""
+    """Orders events of `count` sites each, three or more, with `width` slots for each pair: a power of two."""
     layout = _layout(block, count, width)
     beam, pointers = _search(layout, count, assumed)
     first, incident = _log_first(block, _placed(layout.step, "jl"), _placed(beam.photon, "jls"), assumed)
@@ -289,16 +284,17 @@ def order_few(block: Block, count: jax.Array, assumed: Assumptions) -> Found:
     step, deposit = _placed(_steps(block), "jl"), _placed(block.deposit, "l")
     cell_keV = _ESCAPED_KEV[:, None] * np.log(_ESCAPED_KEV[1] / _ESCAPED_KEV[0])
     arriving = Energy(jnp.maximum(deposit.keV, 0) + _ESCAPED_KEV[:, None], deposit.variance_keV2 + cell_keV**2 / 12)
+    leaving = terms.before_flight(arriving, step, assumed)
     absorbed, contained = _last_absorbed(block, step, assumed)
     last = jnp.concatenate([absorbed, _log_last_escaped(block, step, arriving, assumed) + np.log(cell_keV)], axis=-2)
-    photon = jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=-2), contained, arriving)
+    photon = jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=-2), contained, leaving)
     first, incident = _log_first(block, step, photon, assumed)
     # A lone site is the step of no length from site 0 to itself, and its `photon` is the incident one.
     log_likelihood = last + jnp.where(count == 2, first, terms.log_source(photon.keV))
     incident = _where(count == 2, incident, photon)
     real = jnp.where(count == 2, ~np.eye(2, dtype=bool)[..., None], np.diag([True, False])[..., None])
     log_likelihood = once(jnp.where(real[:, :, None], log_likelihood[0], _DEAD))
-    index, found = _verdict(log_likelihood, incident, np.arange(len(_ESCAPED_KEV) + 1) > 0, assumed.escape_worth)
+    index, found = _verdict(log_likelihood, incident, np.arange(len(_ESCAPED_KEV) + 1) > 0, worth=1)
     pair = index // log_likelihood[0, 0].size
     # The energy is only bounded, so its error is the spread over the grid.
     weight = jax.nn.softmax(log_likelihood[:, :, 1:], axis=(0, 1, 2))

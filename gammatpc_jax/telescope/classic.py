@@ -8,9 +8,15 @@ import numpy as np
 from gammatpc_jax.telescope.cross_sections import attenuation_per_mm
 from gammatpc_jax.telescope.likelihood import Energy, klein_nishina_per_mm_keV, scatter_into
 from gammatpc_jax.telescope.pointing import cos_scatter
+from gammatpc_jax.transport.argon import ELECTRON_MASS_KEV
 
 MOST_SITES = 9  # Every order is scored.
 _ORDERS_PER_BLOCK = 2**16
+_REVAN_ELECTRON_KEV = 511.044  # 45 eV too heavy, which shows in the smallest scores.
+
+
+def _by_energy(before_keV: np.ndarray, after_keV: np.ndarray) -> np.ndarray:
+    return 1 - (1 - cos_scatter(before_keV, after_keV)) * _REVAN_ELECTRON_KEV / ELECTRON_MASS_KEV
 
 
 def _scores(xyz_mm: np.ndarray, energy_keV: np.ndarray, orders: np.ndarray) -> np.ndarray:
@@ -19,7 +25,7 @@ def _scores(xyz_mm: np.ndarray, energy_keV: np.ndarray, orders: np.ndarray) -> n
     units = steps_mm / np.maximum(np.linalg.norm(steps_mm, axis=-1, keepdims=True), 1e-30)
     by_geometry = np.einsum("eijx,ejkx->eijk", units, units)[:, orders[:, :-2], orders[:, 1:-1], orders[:, 2:]]
     remaining_keV = np.cumsum(energy_keV[:, orders[:, ::-1]], axis=-1)[..., ::-1]
-    return np.mean((cos_scatter(remaining_keV[..., 1:-1], remaining_keV[..., 2:]) - by_geometry) ** 2, axis=-1)
+    return np.mean((_by_energy(remaining_keV[..., 1:-1], remaining_keV[..., 2:]) - by_geometry) ** 2, axis=-1)
 
 
 def best_orders(xyz_mm: np.ndarray, energy_keV: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -47,7 +53,7 @@ def two_site_orders(energy_keV: np.ndarray, *, keep_ambiguous: bool) -> tuple[np
     As in revan, the shares are 0 and 1 if only one order is possible.
     """
     total_keV, second_keV = energy_keV.sum(axis=1, keepdims=True), energy_keV[:, ::-1]
-    cosine = cos_scatter(total_keV, second_keV)
+    cosine = _by_energy(total_keV, second_keV)
     possible = cosine >= -1
     weight = np.where(possible, np.asarray(_scattered_then_absorbed(energy_keV, second_keV), np.float64), 0)
     ambiguous, accepted = possible.all(axis=1), possible.any(axis=1)

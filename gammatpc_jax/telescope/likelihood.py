@@ -14,8 +14,7 @@ import numpy as np
 
 from gammatpc_jax.telescope import cross_sections
 from gammatpc_jax.telescope.pointing import cos_scatter
-from gammatpc_jax.transport import argon
-from gammatpc_jax.transport.argon import ELECTRON_MASS_KEV
+from gammatpc_jax.transport.argon import ATOMS_PER_MM3, ELECTRON_MASS_KEV
 from trackjax.errors import InputError
 from trackjax.fusion import once
 
@@ -25,7 +24,8 @@ _SHELL_SHARES, _SHELL_MOMENTA_KEV = (0.436, 0.449, 0.115), (2.89, 12.7, 40.1)
 _TYPICAL_MOMENTUM_KEV = 8.0  # Where one Gaussian has to stand for the three.
 _RAYLEIGH_KEV = 8.0  # A Rayleigh scatter's momentum transfer, as it shows in the angle at an end of the step.
 _MOST_FREE_PATHS = 60.0  # A site further off than this is a stray, however far.
-_KLEIN_NISHINA_KEV_PER_MM = argon._THOMSON_PER_MM / 2 * argon._Z * ELECTRON_MASS_KEV
+_ELECTRON_RADIUS_MM, _ELECTRONS_PER_MM3, _MM2_PER_BARN = 2.81794e-12, 18 * ATOMS_PER_MM3, 1e-22
+_KLEIN_NISHINA_KEV_PER_MM = math.pi * _ELECTRON_RADIUS_MM**2 * _ELECTRONS_PER_MM3 * ELECTRON_MASS_KEV
 _WALLS = 24
 _FITTED_KEV = (10.0, 20_000.0)
 _STRAY_ELECTRONS = 0.15  # The share of directions that are no better than a guess, whatever their cone.
@@ -92,9 +92,10 @@ class Medium(NamedTuple):
     sites_per_mm: jax.Array
     kinks_per_mm: jax.Array  # Scatters that leave no site: Rayleigh's, and Compton's under the threshold.
     kink_rad2: jax.Array  # The variance that one of them adds to the angle at either end of its step.
+    lost_per_mm: Energy  # The mean and variance of what the scatters under the threshold take.
 
 
-def dot(a: jax.Array, b: jax.Array) -> jax.Array:
+def dot(a: Any, b: Any) -> jax.Array:
     return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
 
 
@@ -142,16 +143,17 @@ def klein_nishina_per_mm_keV(scatter: Scatter, cosine: Any) -> Any:
 
 
 @functools.cache
-def _log_polynomial(processes: tuple[str, ...], degree: int) -> list[float]:
+def _log_polynomial(processes: tuple[str, ...], degree: int) -> np.ndarray:
     fitted = (_FITTED_KEV[0] <= cross_sections.GRID_KEV) & (_FITTED_KEV[1] >= cross_sections.GRID_KEV)
-    per_mm = sum(cross_sections.photon_data()[name] for name in processes) * 1e-22 * argon._ATOMS_PER_MM3
-    return np.polyfit(np.log(cross_sections.GRID_KEV[fitted] / 500), np.log(per_mm[fitted]), degree).tolist()
+    barns = np.sum([cross_sections.photon_data()[name] for name in processes], axis=0)
+    per_mm = barns * _MM2_PER_BARN * ATOMS_PER_MM3
+    return np.polyfit(np.log(cross_sections.GRID_KEV[fitted] / 500), np.log(per_mm[fitted]), degree).astype(np.float32)
 
 
 def _smooth_rate_per_mm(energy_keV: jax.Array, processes: tuple[str, ...], degree: int) -> jax.Array:
     """The tabulated rate within about 2%, as a polynomial: in the search a look-up costs several times as much."""
     place = jnp.log(jnp.clip(energy_keV, *_FITTED_KEV) / 500)
-    return jnp.exp(functools.reduce(lambda total, term: total * place + term, _log_polynomial(processes, degree)))
+    return jnp.exp(jnp.polyval(_log_polynomial(processes, degree), place, unroll=degree + 1))
 
 
 def medium_at(energy_keV: jax.Array, assumed: Assumptions) -> Medium:
@@ -163,7 +165,15 @@ def medium_at(energy_keV: jax.Array, assumed: Assumptions) -> Medium:
     # A lost scatter moves m x lost_keV of squared momentum on average. Half is in the plane; an end sees a third.
     momentum_keV2 = rayleigh_per_mm * _RAYLEIGH_KEV**2 + lost_per_mm * ELECTRON_MASS_KEV * lost_keV / 6
     kinks_per_mm = rayleigh_per_mm + lost_per_mm
-    return Medium(depositing_per_mm - lost_per_mm, kinks_per_mm, momentum_keV2 / (kinks_per_mm * energy_keV**2))
+    lost = Energy(lost_per_mm * lost_keV / 2, lost_per_mm * lost_keV**2 / 3)
+    return Medium(depositing_per_mm - lost_per_mm, kinks_per_mm, momentum_keV2 / (kinks_per_mm * energy_keV**2), lost)
+
+
+def before_flight(arriving: Energy, step: Step, assumed: Assumptions) -> Energy:
+    """Adds what the photon is expected to have lost unseen on the step."""
+    medium = medium_at(arriving.keV, assumed)
+    length_mm = jnp.minimum(step.length_mm, 5 / medium.sites_per_mm)
+    return Energy(*(own + per_mm * length_mm for own, per_mm in zip(arriving, medium.lost_per_mm, strict=True)))
 
 
 def log_flight(medium: Medium, step: Step) -> jax.Array:
@@ -217,7 +227,7 @@ def log_entry(scatter: Scatter, departure: Step, depth_mm: jax.Array, assumed: A
     )
     slants = (jnp.maximum(on_axis * cosine + side * off_axis * sine, 1e-3) for side in (-1, 1))
     reach = sum(slant * jnp.exp(-jnp.minimum(per_mm * depth_mm / slant, 40)) for slant in slants)
-    return jnp.log(2 * once(reach).mean(axis=0) + 1e-3)
+    return jnp.log(2 * jnp.mean(once(reach), axis=0) + 1e-3)
 
 
 def _doppler_per_keV2(scatter: Scatter, cosine: Any) -> jax.Array:
@@ -239,7 +249,7 @@ def _gaussians(scatter: Scatter, corner: Corner, kinks: Any, kink_rad2: Any) -> 
     variances.append(variances[1] + _of_cosine(jnp.minimum(kink_rad2, 1), middle))
     straight = jnp.maximum(1 - kinks, 0.3)
     outer, middle_shell, inner = _SHELL_SHARES
-    shares = (outer * straight, middle_shell * straight, inner, (1 - inner) * (1 - straight))
+    shares: list[Any] = [outer * straight, middle_shell * straight, inner, (1 - inner) * (1 - straight)]
     terms = []
     for share, variance in zip(shares, variances, strict=True):
         inverse = jax.lax.rsqrt(variance)
@@ -308,19 +318,21 @@ def electron_odds(along: Any, across: Any, concentration: jax.Array) -> jax.Arra
     return _STRAY_ELECTRONS + (1 - _STRAY_ELECTRONS) * peak * ring * falloff
 
 
-def interior_electron_odds(
-    scatter: Scatter, cosine: Any, on_arrival: Any, on_departure: Any, concentration: Any
-) -> Any:
-    """The electron takes the momentum that the photon lost; `on_*` are its measured direction's cosines to the steps."""
-    before_keV, after_keV = scatter.before.keV, scatter.after_keV
-    inverse_keV = jax.lax.rsqrt((before_keV - after_keV) ** 2 + 2 * before_keV * after_keV * (1 - cosine) + 1)
-    return electron_odds((before_keV * on_arrival - after_keV * on_departure) * inverse_keV, 0.0, concentration)
+def _per_transfer_keV(scatter: Scatter, cosine: Any) -> jax.Array:
+    """Returns one over the momentum that the photon gives the electron."""
+    return scatter.per_before_keV * scatter.per_after_keV * jax.lax.rsqrt(_doppler_per_keV2(scatter, cosine) + 1e-14)
+
+
+def interior_electron_odds(scatter: Scatter, cosine: Any, on_steps: Any, concentration: Any) -> jax.Array:
+    """The electron takes that momentum. `on_steps` are its measured direction's cosines to arrival and departure."""
+    along_keV = scatter.before.keV * on_steps[0] - scatter.after_keV * on_steps[1]
+    return electron_odds(along_keV * _per_transfer_keV(scatter, cosine), 0.0, concentration)
 
 
 def end_electron_odds(scatter: Scatter, measured: jax.Array, concentration: jax.Array, *, first: bool) -> jax.Array:
     """At the first site or an escaping photon's last, the energies fix only the electron's angle to the one step."""
     before_keV, after_keV, cosine = scatter.before.keV, scatter.after_keV, jnp.clip(scatter.cosine, -1, 1)
     along_keV = before_keV * cosine - after_keV if first else before_keV - after_keV * cosine
-    expected = along_keV * jax.lax.rsqrt((before_keV - after_keV) ** 2 + 2 * before_keV * after_keV * (1 - cosine) + 1)
+    expected = along_keV * _per_transfer_keV(scatter, cosine)
     across = jnp.sqrt(jnp.maximum((1 - expected**2) * (1 - measured**2), 0))
     return electron_odds(expected * measured, across, concentration)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from gammatpc_jax.sites import Ordering, Sites
-from gammatpc_jax.telescope import beam, classic
+from gammatpc_jax.telescope import beam, classic, pairs
 from gammatpc_jax.telescope.likelihood import Assumptions, Energy
 from trackjax import ragged
 from trackjax.errors import InputError
@@ -173,4 +173,4 @@ def _by_likelihood(sites: Sites, width: int, assumed: Assumptions) -> Ordering:
         ordering.probability[events], ordering.escape_probability[events] = found.probability, found.escape_probability
         ordering.scores[events] = found.scores.T
     ordering.order[np.lexsort((place[merged_into], owner))] = np.arange(len(owner)) - sites.offsets[owner]
-    return ordering
+    return ordering._replace(probability=ordering.probability / (1 + pairs.pair_odds(sites)))
