@@ -11,6 +11,7 @@ from trackjax import files, tables
 from trackjax.errors import InputError
 
 _COLUMNS = ("r_mm", "z_mm", "br_tesla", "bz_tesla")
+_SMALLEST_MAP_MM = 20.0
 _SETTINGS_BY_KIND = {
     "constant": {"bx_tesla", "by_tesla", "bz_tesla"},
     "solenoid": {"bz_tesla", "radius_mm", "length_mm", "coils"},
@@ -21,6 +22,8 @@ _SETTINGS_BY_KIND = {
 
 def read_field_map(path: files.PathLike) -> fields.FieldMap:
     table = tables.read_table(path, dict.fromkeys(_COLUMNS, float))
+    if max(np.abs(table[name]).max() for name in ("r_mm", "z_mm")) < _SMALLEST_MAP_MM:
+        raise InputError(f"{path}: the map ends within {_SMALLEST_MAP_MM:g} mm of the origin; is it in metres?")
     return fields.field_map(*(table[name] for name in _COLUMNS))
 
 

@@ -20,6 +20,7 @@ _BOUNDS_TYPES = (
     *("Cone", "Cylinder", "Diamond", "Disc", "Ellipse", "Line", "Rectangle", "Trapezoid", "Triangle"),
     *("DiscTrapezoid", "ConvexPolygon", "Annulus", "Boundless", "Point", "Other"),
 )
+_SMALLEST_TRACKER_MM, _SMALLEST_MODULE_MM = 20.0, 1.5
 _CENTER = ("cx", "cy", "cz")
 _ROTATION = tuple(f"rot_{row}{column}" for row in "xyz" for column in "uvw")
 _BOUNDS = tuple(f"bound_param{number}" for number in range(BOUND_VALUES))
@@ -46,6 +47,20 @@ def read_geometry(path: files.PathLike = GENERIC_DETECTOR) -> Geometry:
     """Reads any of the formats, told apart by content because ACTS names its surface JSON `detector.csv`."""
     if str(path) == LIVE_GENERIC:
         return _live_generic_detector()
+    geometry = _read_file(path)
+    modules = geometry.modules()
+    # Angles are among the bounds of round shapes, so only the first two values are sure to be lengths.
+    if (
+        np.abs(modules.center).max() < _SMALLEST_TRACKER_MM
+        and np.abs(modules.bounds[:, :2]).max() < _SMALLEST_MODULE_MM
+    ):
+        raise InputError(
+            f"{path}: every module is tiny and within {_SMALLEST_TRACKER_MM:g} mm of the origin; is it in metres?"
+        )
+    return geometry
+
+
+def _read_file(path: files.PathLike) -> Geometry:
     if h5py.is_hdf5(path):
         return geometry_from_arrays(files.read_arrays(path, **_FORMAT, required=_ARRAYS)[0])
     content = tables.read_bytes(path)
@@ -150,7 +165,7 @@ def _import_acts() -> Any:
     try:
         import acts.examples
     except ImportError as error:
-        raise InputError("this needs pyacts: pip install 'trackjax[acts]'") from error
+        raise InputError("this needs pyacts; in a clone of trackjax, run: pip install '.[acts]'") from error
     return acts
 
 

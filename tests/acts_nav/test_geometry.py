@@ -1,5 +1,6 @@
 """Geometry readers against ACTS' own table, and the shapes against ACTS' bounds."""
 
+import dataclasses
 import json
 
 import hypothesis
@@ -95,6 +96,30 @@ def test_every_point_of_a_surface_lies_in_its_box(seed, axis):
         assert (r_and_z >= boxes.low_mm[row] - 1e-9).all()
         assert (r_and_z <= boxes.high_mm[row] + 1e-9).all()
         assert ((np.arctan2(y, x) - boxes.first_phi[row]) % (2 * np.pi) <= boxes.phi_width[row]).all()
+
+
+def test_a_detector_or_field_map_in_metres_is_refused(tmp_path):
+    geometry = detectors.telescope_along_x()
+    in_metres = dataclasses.replace(geometry, center=geometry.center / 1000, bounds=geometry.bounds / 1000)
+    with pytest.raises(InputError, match="in metres"):
+        nav.read_geometry(detectors.write_detectors_csv(tmp_path / "detectors.csv", in_metres))
+    (tmp_path / "map.csv").write_text("r_mm,z_mm,br_tesla,bz_tesla\n0,-3,0,2\n0,3,0,2\n1.2,-3,0,2\n1.2,3,0,2\n")
+    with pytest.raises(InputError, match="in metres"):
+        nav.read_field_map(tmp_path / "map.csv")
+
+
+@hypothesis.settings(max_examples=100)
+@hypothesis.given(place=st.floats(0, 1), cut=st.integers(0, 40), junk=st.text(',;"-.e019\n\r x', max_size=3))
+def test_a_damaged_csv_gives_a_sound_geometry_or_a_message(tmp_path_factory, place, cut, junk):
+    path = detectors.write_detectors_csv(tmp_path_factory.mktemp("damaged") / "detectors.csv", detectors.jumble(1, 5))
+    text = path.read_text()
+    path.write_text(text[: int(place * len(text))] + junk + text[int(place * len(text)) + cut :])
+    try:
+        geometry = nav.read_geometry(path)
+    except InputError as error:
+        assert "\n" not in str(error)
+    else:
+        assert 0 < len(geometry) <= 5 and np.isfinite(outlines_of(geometry).origin_mm).all()
 
 
 @hypothesis.settings(max_examples=5)
