@@ -107,8 +107,8 @@ def sky_figure(image: SkyImage, sources: Sequence[Source]) -> Figure:
     return figure
 
 
-def _rounded(value: float | None) -> float | str:
-    return "-" if value is None else float(f"{value:.3g}")
+def _rounded(value: float | None) -> str:
+    return "-" if value is None else f"{float(f'{value:.3g}'):,g}"
 
 
 def _sections(config: ConfigDict, seen: observation.Observation) -> list[Section]:

@@ -16,7 +16,7 @@ FAINT_KEV = 30.0
 _FALSE_SITES_PER_VOXEL = 1e-7  # One in 400 of the paper's windows of noise.
 _SHAPES_PER_VOXEL = 21.0  # How many times more groups of touching voxels there are with each voxel more.
 # Fitted to simulated tracks, so that 68% lie within one stated error. The first two are in voxels squared.
-_CENTROID_VARIANCE, _BLUR_SHARE, _GAIN_ERROR = 0.055, 0.025, 0.025
+_CENTROID_VARIANCE, _BLUR_SHARE, _GAIN_ERROR, _FAINT_ERROR = 0.055, 0.025, 0.025, 0.11
 _ISOTROPIC_CONES_DEG = np.degrees(np.arccos(1 - 2 * np.array([0.683, 0.95])))
 _RADII_SIGMAS = np.sqrt(special.chdtri(3, [1 - 0.683, 0.05]))
 
@@ -68,7 +68,9 @@ def as_sites(heads: Heads, tracks: Voxels, detector: Detector) -> Heads:
     faint = (sizes > 0) & ((heads.energy_keV < FAINT_KEV) | ~heads.has_signal)
     energy_keV = np.where(faint, point_keV, heads.energy_keV)
     unseen_e2 = (detector.noise_e**2 + (detector.threshold_e / 3) ** 2) * (sizes + 3 * cloud_voxels)
-    sigma_keV = np.sqrt(keV_per_e**2 * unseen_e2 + (_GAIN_ERROR * energy_keV) ** 2) * (sizes > 0)
+    sigma_keV = np.sqrt(keV_per_e**2 * unseen_e2 + (np.where(faint, _FAINT_ERROR, _GAIN_ERROR) * energy_keV) ** 2) * (
+        sizes > 0
+    )
 
     sigma_mm = detector.pitch_mm * np.sqrt((_CENTROID_VARIANCE + _BLUR_SHARE * blur) / sizes.clip(1)[:, None] ** 0.75)
     radii_mm = np.sqrt((sigma_mm**2).mean(axis=1)) * _RADII_SIGMAS[:, None]
