@@ -8,7 +8,6 @@ at hand (--shapes), ours are compared with them first.
 """
 
 import json
-import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +16,11 @@ import numpy as np
 from absl import app, flags
 
 import gammatpc_jax
+from experiments import peers
 from experiments.timing import cpu_seconds
 from gammatpc_jax.transport.shapes import shape_statistics
 from trackjax.report import as_text
 
-_GEANT4 = flags.DEFINE_string("geant4", None, "the folder of the Geant4 peer")
 _SHAPES = flags.DEFINE_string(
     "shapes", str(Path(__file__).parents[2] / "shared/reference/argon/geant4_summary.json"), "Geant4's track shapes"
 )
@@ -30,13 +29,6 @@ _TRACKS = flags.DEFINE_list("tracks", ["1000", "50000"], "how many tracks in one
 _ENERGY_KEV, _DRIFT_MM = 1000, 50.0
 _GEANT4_QUOTED_PER_CPU_S = 1050
 _GAMPY_QUOTED_PER_CPU_S = 68  # Its fastest setting; with its default packet splitting, 11.
-
-
-def _geant4_tracks_per_cpu_s(folder: Path) -> float:
-    """Penelope physics with 10 um steps and 1 keV thresholds: the set-up that our accuracy is judged against."""
-    script = f'. "$0/env.sh" && "$0/electrons" pen 10 1 7 - {_ENERGY_KEV}:3000'
-    output = subprocess.run(["sh", "-c", script, folder.resolve()], capture_output=True, text=True, check=True).stdout
-    return float(next(line for line in output.splitlines() if line.startswith("RATE")).split()[-1])
 
 
 def _shape_rows(path: Path) -> list[dict[str, Any]]:
@@ -72,10 +64,8 @@ def _rows(count: int, geant4: tuple[str, float]) -> list[dict[str, Any]]:
 def main(_: list[str]) -> None:
     if Path(_SHAPES.value).is_file():
         print(f"Ours over Geant4's, in %, with its error\n{as_text(_shape_rows(Path(_SHAPES.value)))}\n")
-    if _GEANT4.value:
-        geant4 = "Geant4, this run", _geant4_tracks_per_cpu_s(Path(_GEANT4.value))
-    else:
-        geant4 = "Geant4, quoted", _GEANT4_QUOTED_PER_CPU_S
+    timed = peers.geant4_electrons(_ENERGY_KEV)
+    geant4 = ("Geant4, this run", timed) if timed else ("Geant4, quoted", _GEANT4_QUOTED_PER_CPU_S)
     print(f"{_ENERGY_KEV} keV electrons, read out after {_DRIFT_MM:g} mm of drift")
     print(as_text([row for count in _TRACKS.value for row in _rows(int(count), geant4)]))
 

@@ -7,11 +7,6 @@ The learned methods run in the solenoid only with a model trained there (configs
 """
 
 import functools
-import re
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,31 +16,14 @@ import acts_nav_jax
 from acts_nav_jax.config import get_config
 from acts_nav_jax.navigators.evaluation import crossing_metrics
 from acts_nav_jax.propagation.gun import shoot
+from experiments import peers
 from experiments.timing import cpu_seconds
 from trackjax.report import as_text
 
-_ACTS_BENCH = flags.DEFINE_string(
-    "acts_bench", str(Path(__file__).parents[2] / "shared/peers/acts/acts_bench.py"), "the script that times ACTS"
-)
 _SOLENOID_MODEL = flags.DEFINE_string("solenoid_model", None, "a model's folder")
 _TRACKS = flags.DEFINE_integer("tracks", 10_000, "how many are timed", lower_bound=1000)
 _ORACLE_TRACKS = flags.DEFINE_integer("oracle_tracks", 1000, "how many of them the oracle follows", lower_bound=1)
 _SEED = flags.DEFINE_integer("seed", 2718, "of the tracks")
-
-_ACTS_SET_UPS = ("gen1:Eigen", "gen1:Sympy", "gen3:Eigen", "gen3:Sympy")
-_ACTS_HELIX_SET_UPS = ("gen1:Helix", "gen3:Helix")
-
-
-def _acts_tracks_per_cpu_s(field: str) -> float | None:
-    script = Path(_ACTS_BENCH.value).resolve()
-    if not script.is_file():
-        print(f"ACTS is not timed: there is no {script}")
-        return None
-    set_ups = _ACTS_SET_UPS + (_ACTS_HELIX_SET_UPS if field == "const" else ())
-    command = [sys.executable, "-B", str(script), str(_TRACKS.value), *(f"{set_up}:{field}" for set_up in set_ups)]
-    with tempfile.TemporaryDirectory() as scratch:  # ACTS leaves files where it runs.
-        output = subprocess.run(command, cwd=scratch, stdout=subprocess.PIPE, text=True, check=True).stdout
-    return max(map(float, re.findall(r"(\d+) tracks/s", output)))
 
 
 def _samples() -> dict[str, acts_nav_jax.Particles]:
@@ -92,7 +70,7 @@ def main(_: list[str]) -> None:
         "solenoid": acts_nav_jax.load_navigator(_SOLENOID_MODEL.value, field=acts_nav_jax.solenoid()),
     }
     for field, navigator in navigators.items():
-        acts_rate, rows = _acts_tracks_per_cpu_s(field), []
+        acts_rate, rows = peers.acts(field, _TRACKS.value), []
         for sample, particles in _samples().items():
             # ACTS is timed on the paper's sample only.
             rows += _rows(navigator, sample, particles, acts_rate if sample == "paper" else None)

@@ -6,7 +6,6 @@ DIR holds the Geant4 program `photons` and its `env.sh`, as ../shared/peers/gean
 is run afresh at each energy and timed in the same run; without it, only its stored sites (--sites) are compared with.
 """
 
-import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ import jax
 import numpy as np
 from absl import app, flags
 
+from experiments import peers
 from experiments.geant4_photons import SLAB, ZENITH_DEG, read_geant4, simulate_like_geant4, statistics
 from experiments.timing import cpu_seconds
 from gammatpc_jax.io.megalib import read_megalib, write_evta, write_tra
@@ -23,19 +23,11 @@ from gammatpc_jax.telescope.photons import Interactions, Source, simulate_photon
 from trackjax import ragged
 from trackjax.report import as_text
 
-_GEANT4 = flags.DEFINE_string("geant4", None, "the folder of the Geant4 peer")
 _SITES = flags.DEFINE_string(
     "sites", str(Path(__file__).parents[2] / "shared/reference/argon/geant4_photon_sites.csv.gz"), "30,000 at 1 MeV"
 )
 _ENERGIES = flags.DEFINE_list("energies_keV", ["150", "400", "1000", "3000"], "of the fresh runs and the timings")
 _PHOTONS = flags.DEFINE_integer("photons", 200_000, "how many in each run, ours and Geant4's", lower_bound=1000)
-
-
-def _run_geant4(folder: Path, energy_keV: float, count: int, out: Path | str) -> float:
-    """Returns its photons per CPU-second, without its start-up."""
-    script = f'. "$0/env.sh" && "$0/photons" {energy_keV} {ZENITH_DEG} 0 {count} 7 "$1"'
-    done = subprocess.run(["sh", "-c", script, folder.resolve(), out], capture_output=True, text=True, check=True)
-    return float(next(line for line in done.stdout.splitlines() if line.startswith("RATE")).split()[1])
 
 
 def _comparison(run: str, theirs: Interactions) -> list[dict[str, Any]]:
@@ -84,9 +76,9 @@ def main(_: list[str]) -> None:
         comparisons.extend(_comparison("stored, 1000 keV", read_geant4(_SITES.value, 1000.0, 30_000)))
     for energy_keV in map(float, _ENERGIES.value):
         theirs = None
-        if _GEANT4.value:
+        if peers.GEANT4.value:
             with tempfile.TemporaryDirectory() as folder:
-                theirs = _run_geant4(Path(_GEANT4.value), energy_keV, count, out := Path(folder) / "sites.csv")
+                theirs = peers.geant4_photons(energy_keV, count, out := Path(folder) / "sites.csv")
                 comparisons.extend(_comparison(f"fresh, {energy_keV:g} keV", read_geant4(out, energy_keV, count)))
         speeds.append(_speed(energy_keV, count, theirs))
     if comparisons:

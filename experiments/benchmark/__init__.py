@@ -1,0 +1,1 @@
+"""Times every verb and public call."""
