@@ -1,6 +1,5 @@
 """The verbs of `gammatpc`. Each reads its files, calls the library and writes; imports wait until a verb runs."""
 
-import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Annotated, Any
@@ -47,7 +46,9 @@ def run(*, config: Any, workdir: Workdir, tracks: OwnTracks = None, start: Start
         held_out.check_calibration(config)
     voxels = held_out.make_test_voxels(config, lib.Detector(**config.detector), own.test)
     model, history = lib.train_model(config, workdir, own.training, start=lib.load_model(start) if start else None)
-    if own.calibration if tracks else config.calibration.events:
+    if model.calibration:
+        print("The model keeps the calibration that it has; `gammatpc calibrate --workdir` replaces it.")
+    elif own.calibration if tracks else config.calibration.events:
         model = held_out.calibrate(config, model, own.calibration)
         model.save(workdir)
     _print_scores(evaluate_model(model, voxels, workdir / "metrics.json", workdir / "report.html", history))
@@ -64,17 +65,15 @@ def simulate(
     seed: Seed = None,
 ) -> None:
     """Simulates the energy deposits of electrons that set off from the origin in all directions."""
-    import numpy as np
-
     from gammatpc_jax import keys
 
     try:
-        energies_keV = np.repeat([float(word) for word in energy_keV.split(",")], max(tracks, 0))
+        energies_keV = [float(word) for word in energy_keV.split(",")]
     except ValueError as error:
         raise InputError(f"--energy_keV must be numbers with commas between them, not {energy_keV!r}") from error
     key = keys.stream_key(config.seed if seed is None else seed, keys.SIMULATE)
-    lib.write_tracks(out, lib.simulate_tracks(key, energies_keV, step_mm=config.data.step_mm))
-    print(f"Wrote {len(energies_keV)} tracks to {out}")
+    count = lib.simulate_file(key, energies_keV, out, tracks=tracks, step_mm=config.data.step_mm)
+    print(f"Wrote {count} tracks to {out}")
 
 
 @command.verb(example="gammatpc readout tracks.h5 --drift_mm=50 --out=voxels.csv --truth=truth.csv")
@@ -89,17 +88,13 @@ def readout(
 ) -> None:
     """Turns tracks into the voxels that the detector of config.detector would record."""
     from gammatpc_jax import keys
-    from gammatpc_jax.io.voxels import write_truth
-    from trackjax import files
 
-    files.refuse_overwriting(inputs=[tracks], outputs=[out, truth])
-    key = keys.stream_key(config.seed if seed is None else seed, keys.READOUT)
-    voxels = lib.read_out(key, lib.read_tracks(tracks), drift_mm, lib.Detector(**config.detector))
-    with contextlib.ExitStack() as both:
-        if truth:
-            write_truth(both.enter_context(files.atomic_output(truth)), voxels)
-        lib.write_voxels(out, voxels)
-    print(f"Wrote {len(voxels.charge_e)} voxels of {len(voxels)} events to {out}")
+    key, detector = (
+        keys.stream_key(config.seed if seed is None else seed, keys.READOUT),
+        lib.Detector(**config.detector),
+    )
+    events, voxels = lib.read_out_file(key, tracks, out, drift_mm=drift_mm, detector=detector, truth=truth)
+    print(f"Wrote {voxels} voxels of {events} events to {out}")
 
 
 @command.verb(example="gammatpc train --workdir=runs/fine --config.detector.pitch_mm=0.3")
@@ -180,17 +175,12 @@ def predict(
     split: Annotated[bool, "events are whole photons: write a row for each site, as `sequence` takes them"] = False,
 ) -> None:
     """Finds each event's head and direction, with their uncertainty."""
-    import collections
-
     from trackjax import files
 
-    files.refuse_overwriting(inputs=[voxels, lib.model_path(model or workdir)], outputs=[out])
-    heads = lib.load_model(model or workdir).predict(
-        lib.read_voxels(voxels), mixture=files.is_hdf5_name(out), split=split
-    )
-    lib.write_heads(out, heads)
-    statuses = ", ".join(f"{count} {status}" for status, count in collections.Counter(heads.status).most_common())
-    print(f"Wrote {len(heads)} heads to {out}: {statuses}")
+    files.refuse_overwriting(inputs=[lib.model_path(model or workdir)], outputs=[out])
+    counts = lib.predict_file(lib.load_model(model or workdir), voxels, out, split=split)
+    statuses = ", ".join(f"{count} {status}" for status, count in counts.most_common())
+    print(f"Wrote {counts.total()} heads to {out}: {statuses}")
 
 
 @command.verb(example="gammatpc sequence sites.csv --out=ordered.csv")

@@ -30,13 +30,18 @@ def errors(heads: Heads, truth: Truth) -> tuple[np.ndarray, np.ndarray, np.ndarr
     return off_mm, np.linalg.norm(off_mm, axis=1), np.degrees(np.arccos(np.clip(cosine, -1, 1)))
 
 
+def fewest_events(level: float) -> int:
+    """Returns how many calibration events it takes to bound a region of this probability."""
+    return math.ceil(round(level / (1 - level), 9))
+
+
 def conformal_quantile(scores: np.ndarray, level: float) -> np.ndarray:
     """Returns the bound that one more score like `[points, ...]` keeps with a probability of at least `level`."""
     rank = math.ceil(round((len(scores) + 1) * level, 9))
     if rank > len(scores):
         raise InputError(
             f"{len(scores)} calibration events cannot bound a {level:.0%} region, which takes at least "
-            f"{math.ceil(round(level / (1 - level), 9))}"
+            f"{fewest_events(level)}"
         )
     return np.partition(scores, rank - 1, axis=0)[rank - 1]
 

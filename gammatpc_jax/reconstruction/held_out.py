@@ -12,6 +12,8 @@ from gammatpc_jax.detector import Detector
 from gammatpc_jax.events import Tracks, Voxels
 from gammatpc_jax.keys import host_generator
 from gammatpc_jax.reconstruction import examples
+from gammatpc_jax.reconstruction.calibration import fewest_events
+from gammatpc_jax.reconstruction.distributions import LEVELS
 from gammatpc_jax.reconstruction.inference import Model
 from gammatpc_jax.response.readout import read_out
 from gammatpc_jax.transport.simulation import ENERGY_RANGE_KEV, simulate_tracks
@@ -55,9 +57,9 @@ def make_test_voxels(config: ConfigDict, detector: Detector, own: Tracks | None 
 def check_calibration(config: ConfigDict) -> None:
     """Raises if fresh events could not fill the bins, so that a run finds out before it trains."""
     settings = config.calibration
-    bins = settings.energy_bins * settings.drift_bins
-    if min(settings.energy_bins, settings.drift_bins) < 1 or settings.events < 19 * bins:
-        raise InputError("calibration needs a bin or more of each kind, and at least 19 events for every bin")
+    bins, fewest = settings.energy_bins * settings.drift_bins, fewest_events(max(LEVELS))
+    if min(settings.energy_bins, settings.drift_bins) < 1 or settings.events < fewest * bins:
+        raise InputError(f"calibration needs a bin or more of each kind, and at least {fewest} events for every bin")
 
 
 def calibrate(config: ConfigDict, model: Model, own: Tracks | Voxels | None = None) -> Model:
