@@ -48,5 +48,5 @@ def restore(folder: Path, like: Any) -> Checkpoint | None:
             saved = manager.restore(step, args=wanted)
         except (ValueError, KeyError, OSError) as error:
             advice = "delete that folder to resume from the one before"
-            raise InputError(f"{folder / str(step)} cannot be read ({str(error):.200}); {advice}") from error
+            raise InputError(f"{folder / str(step)} cannot be read ({error!s:.200}); {advice}") from error
     return Checkpoint(saved["state"], saved["log"])

@@ -59,6 +59,7 @@ class _Verb:
     function: Callable[..., None]
     example: str
     parameters: list[_Parameter]
+    one_cpu_thread: bool
 
     def takes(self, name: str) -> bool:
         return name in inspect.signature(self.function).parameters
@@ -117,13 +118,16 @@ class Command:
         self.name, self._summary, self._default_config = name, summary, default_config
         self._verbs: dict[str, _Verb] = {}
 
-    def verb(self, *, example: str) -> Callable[[VerbFunction], VerbFunction]:
-        """Registers a function whose parameters, but for `config`, are `Annotated[int|float|bool|str|Path, help]`."""
+    def verb(self, *, example: str, one_cpu_thread: bool = False) -> Callable[[VerbFunction], VerbFunction]:
+        """Registers a function whose parameters, but for `config`, are `Annotated[int|float|bool|str|Path, help]`.
+
+        `one_cpu_thread` suits a verb that runs small loops and trains nothing; see `devices.use_one_cpu_thread`.
+        """
 
         def register(function: VerbFunction) -> VerbFunction:
             signature = inspect.signature(function, eval_str=True).parameters
             parameters = [_describe(parameter) for name, parameter in signature.items() if name not in _NOT_FLAGS]
-            self._verbs[function.__name__] = _Verb(function, example, parameters)
+            self._verbs[function.__name__] = _Verb(function, example, parameters, one_cpu_thread)
             return function
 
         return register
@@ -144,6 +148,10 @@ class Command:
         try:
             arguments = self._parse(verb, words)
             enable_compilation_cache()
+            if verb.one_cpu_thread:
+                from trackjax import devices
+
+                devices.use_one_cpu_thread()
             with _on_this_host(arguments) if words[0] in _ON_ALL_HOSTS else contextlib.nullcontext(arguments) as given:
                 self.call(words[0], **given)
         except (InputError, OSError) as error:

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -36,6 +37,16 @@ def to_host(tree: Any) -> Any:
     return multihost_utils.process_allgather(tree, tiled=True)
 
 
+def use_one_cpu_thread() -> None:
+    """Keeps XLA to one thread for each CPU device, unless the environment sets a number. Call it before JAX computes.
+
+    XLA hands the parts of even a small loop from thread to thread, which costs CPU time and gains no wall time. Its
+    pool is made once for the process, so this slows any training that follows.
+    """
+    if "NPROC" not in os.environ:
+        os.environ.setdefault("PJRT_NPROC", "1")
+
+
 def spread(work: Callable[[Block], Result], blocks: Iterable[Block]) -> Iterator[Result]:
     """Is `map(work, blocks)`, with this host's devices taking blocks in turn and working at the same time.
 
@@ -43,7 +54,7 @@ def spread(work: Callable[[Block], Result], blocks: Iterable[Block]) -> Iterator
     long as it changes nothing shared and no input is committed to a device. At most one block a device is held ahead.
     """
     devices = jax.local_devices()
-    if len(devices) == 1:
+    if len(devices) == 1 or jax.default_device.value is not None:  # The caller, or an outer `spread`, chose a device.
         yield from map(work, blocks)
         return
 

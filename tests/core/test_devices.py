@@ -1,7 +1,12 @@
+import os
+from pathlib import Path
+
 import numpy as np
+import pytest
 
 from tests.core.processes import run_python
 from tests.core.regression import fit, kernel, short_settings
+from trackjax.commands import Command
 
 ENSEMBLES = [(1, 0), (4, 0), (6, 1)]  # Members, and how many at once.
 LAYOUTS = f"""
@@ -55,3 +60,18 @@ def test_four_devices_match_one_and_their_checkpoints_go_on_on_one(tmp_path):
         moved = fit(tmp_path / f"four_{members}", config, members=members, stop_at=7)  # Only the last steps are left.
         np.testing.assert_allclose(kernel(moved), kernel(on_one), atol=1e-5)
         np.testing.assert_allclose(*([row["loss"] for row in run.history] for run in (moved, on_one)), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("asks", "chosen", "threads"),
+    [(True, {}, "1"), (False, {}, None), (True, {"NPROC": "3"}, None), (True, {"PJRT_NPROC": "3"}, "3")],
+)
+def test_a_verb_of_small_loops_gets_one_thread_unless_the_user_chose(monkeypatch, asks, chosen, threads):
+    monkeypatch.setattr(os, "environ", {"JAX_COMPILATION_CACHE_DIR": os.environ["JAX_COMPILATION_CACHE_DIR"]} | chosen)
+    command, seen = Command("demo", "A demo.", default_config=Path()), []
+
+    @command.verb(example="demo look", one_cpu_thread=asks)
+    def look():
+        seen.append(os.environ.get("PJRT_NPROC"))
+
+    assert command.main(["look"]) == 0 and seen == [threads]
