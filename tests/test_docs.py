@@ -23,9 +23,11 @@ def examples(language):
 
 
 OUTCOMES = {
+    "clusters": lambda names: len(names["get_sweep"]().points) == 6 and names["get_search"]().trials == 30,
     "electrons": lambda names: names["scores"]["median_head_error_mm"] < 0.3,
     "electron-models": lambda names: isinstance(make_predictor(names["config"]).network.head, names["RobustHead"]),
     "navigation": lambda names: len(names["hits"].geometry_id) > 8,
+    "telescope": lambda names: abs(names["peaks"][0].zenith_deg - 30) < 1,
     "training": lambda names: names["get_config"]("quick").train.steps == 200,
 }
 

@@ -126,8 +126,15 @@ def _cell(value: Any) -> Any:
 
 
 def write_table(workdir: Path, rows: Sequence[Row]) -> None:
-    """Writes `results.csv`, with empty cells for what is not known."""
-    tables.write_table(workdir / "results.csv", {name: [str(_cell(row[name])) for row in rows] for name in rows[0]})
+    """Writes `results.csv`, with NaN for a figure that is not known."""
+
+    def column(name: str) -> Any:
+        values = [row[name] for row in rows]
+        if name != "error" and all(value is None or isinstance(value, float) for value in values):
+            return np.array(values, float)
+        return [str(_cell(value)) for value in values]
+
+    tables.write_table(workdir / "results.csv", {name: column(name) for name in rows[0]})
 
 
 def write_page(workdir: Path, title: str, rows: Sequence[Row], sections: Sequence[report.Section], base: Any) -> None:

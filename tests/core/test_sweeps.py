@@ -1,6 +1,9 @@
 import csv
 import json
+import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import filelock
@@ -108,7 +111,7 @@ def test_a_point_can_run_several_verbs_and_choose_its_figures():
         "(2, 3)",
         "-13.0",
         "26.0",
-        "",
+        "NaN",
     ]
 
 
@@ -178,7 +181,10 @@ def test_a_search_closes_in_on_the_optimum_and_away_from_failures(without_proces
     space = "{'bowl.x': Range(-10, 10), 'bowl.y': Range(1, 3), 'fault': ['', 'no'], 'bowl.shape': [(1, 2), (3, 4)]}"
     declare(search=f"Search({space}, {objective}, trials=40)")
     assert toy_main("search") == 0
-    best, heights = json.loads(Path("out/best.json").read_text()), [float(h or "inf") for h in column("height")]
+    best, heights = (
+        json.loads(Path("out/best.json").read_text()),
+        np.nan_to_num(np.array(column("height"), float), nan=np.inf),
+    )
     assert sign * best["value"] == min(heights) < 1
     # Random trials fail half of the time, and the others have a median height of 25.
     assert np.median(heights[20:]) < 10
@@ -242,3 +248,16 @@ for product in (acts_nav_jax.cli, gammatpc_jax.cli):
     assert [product.main([verb, "--help"]) for verb in ("config", "sweep", "search")] == [0, 0, 0]
 assert not {"jax", "optuna", "matplotlib"} & set(sys.modules)
 """)
+
+
+def test_the_jobs_of_a_slurm_array_each_run_their_point_and_gather_all(tmp_path):
+    declare("Sweep(grid({'bowl.y': [0, 1, 2]}))")
+    sweep = [sys.executable, "-c", TOY, "sweep", f"--config={tmp_path}/study.py", f"--workdir={tmp_path}/out"]
+    jobs = [
+        subprocess.Popen(
+            ["bash", "docs/sweep.sbatch", *sweep], cwd=ROOT, env=os.environ | {"SLURM_ARRAY_TASK_ID": task}
+        )
+        for task in "02"
+    ]
+    assert [job.wait() for job in jobs] == [0, 0]
+    assert column("height") == ["13.0", "NaN", "9.0"]
