@@ -23,12 +23,14 @@ _VECTOR_FIELDS = ("xyz_mm", "direction", "end_mm", "head_mm", "sigma_mm")
 @functools.cache
 def tfp_distributions() -> Any:
     """Imports TensorFlow Probability, which takes seconds, on demand."""
-    # If it finds TensorFlow imported, it loads its TensorFlow half too, which fails without tf-keras.
-    hidden = {name: sys.modules.pop(name) for name in {"tensorflow"} & sys.modules.keys()}
+    # It would import an installed TensorFlow, which is slow, and then its own half for it, which needs tf-keras.
+    hidden = {name: sys.modules[name] for name in {"tensorflow"} & sys.modules.keys()}
+    sys.modules["tensorflow"] = None  # type: ignore[assignment]
     try:
         with jax.ensure_compile_time_eval():  # The call may come from inside `jit`, and the import makes constants.
             from tensorflow_probability.substrates.jax import distributions
     finally:
+        del sys.modules["tensorflow"]
         sys.modules.update(hidden)
     return distributions
 
@@ -44,13 +46,13 @@ def concatenate(parts: Sequence[Tree]) -> Tree:
     return parts[0] if len(parts) == 1 else jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
 
-def check_numbers(name: str, array: np.ndarray, rows: int) -> None:
+def check_numbers(name: str, array: np.ndarray, rows: int, first_row: int = 0) -> None:
     """Raises unless the field `name` is `rows` finite numbers, or vectors if that is its kind."""
     shape = (rows, 3) if name in _VECTOR_FIELDS else (rows,)
     if array.shape != shape or array.dtype.kind not in "biuf":
         raise InputError(f"{name} must be numbers of shape {shape}, not {array.dtype} of shape {array.shape}")
     if not np.isfinite(array).all():
-        raise InputError(f"{name} has a NaN or an infinity in row {np.argwhere(~np.isfinite(array))[0, 0]}")
+        raise InputError(f"{name} has a NaN or an infinity in row {first_row + np.argwhere(~np.isfinite(array))[0, 0]}")
 
 
 @jax.tree_util.register_dataclass
@@ -89,17 +91,18 @@ class Tracks:
         offsets = ragged.offsets_from_counts(np.concatenate([np.diff(part.offsets) for part in parts]))
         return dataclasses.replace(concatenate(parts), offsets=offsets)
 
-    def check(self) -> None:
-        """Raises if the arrays do not fit together or hold impossible values."""
+    def check(self, first_track: int = 0, first_row: int = 0) -> None:
+        """Raises if the arrays do not fit together or hold impossible values. A file's chunk gives its place."""
         arrays = arrays_of(self)
         tracks, deposits = np.size(self.energy_keV), np.size(self.edep_keV)
         if not tracks:
             raise InputError("there are no tracks")
         ragged.check_offsets(arrays.pop("offsets"), items=tracks, rows=deposits)
         for name, array in arrays.items():
-            check_numbers(name, array, deposits if name in DEPOSIT_FIELDS else tracks)
+            rows, first = (deposits, first_row) if name in DEPOSIT_FIELDS else (tracks, first_track)
+            check_numbers(name, array, rows, first)
             if name not in _VECTOR_FIELDS and (array < 0).any():
-                raise InputError(f"{name} is negative in row {np.argmax(array < 0)}")
+                raise InputError(f"{name} is negative in row {first + np.argmax(array < 0)}")
         if (np.abs(np.linalg.norm(self.direction, axis=1) - 1) > 0.01).any():
             raise InputError("direction must hold unit vectors")
 
@@ -143,15 +146,15 @@ class Voxels:
             raise InputError(f"there is no event {event}; the ids run from {ids[0]} to {ids[-1]}")
         return self.select(np.array([0 if event is None else ids.index(str(event))]))
 
-    def check(self) -> None:
-        """Raises if the arrays do not fit together or hold a NaN."""
+    def check(self, first_event: int = 0, first_row: int = 0) -> None:
+        """Raises if the arrays do not fit together or hold a NaN. A file's chunk gives its place."""
         if not np.size(self.event):
             raise InputError("there are no events")
         ragged.check_offsets(np.asarray(self.offsets), items=np.size(self.event), rows=np.size(self.charge_e))
         for name, array in (("xyz_mm", self.xyz_mm), ("charge_e", self.charge_e)):
-            check_numbers(name, np.asarray(array), np.size(self.charge_e))
+            check_numbers(name, np.asarray(array), np.size(self.charge_e), first_row)
         for name, array in arrays_of(self.truth).items() if self.truth else ():
-            check_numbers(name, array, len(self))
+            check_numbers(name, array, len(self), first_event)
 
     def dense(self, size: int = 30, *, pitch_mm: float | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Returns images `[events, size, size, size]`, and the centre of each one's voxel 0 `[events, 3]` in mm.
