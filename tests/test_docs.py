@@ -27,6 +27,7 @@ OUTCOMES = {
     "electrons": lambda names: names["scores"]["median_head_error_mm"] < 0.3,
     "electron-models": lambda names: isinstance(make_predictor(names["config"]).network.head, names["RobustHead"]),
     "navigation": lambda names: len(names["hits"].geometry_id) > 8,
+    "sequencing": lambda names: names["ordering"].order.tolist() == [2, 0, 3, 1],
     "telescope": lambda names: abs(names["peaks"][0].zenith_deg - 30) < 1,
     "training": lambda names: names["get_config"]("quick").train.steps == 200,
 }

@@ -16,7 +16,7 @@ from trackjax import ragged
 from trackjax.errors import InputError
 
 METHODS = ("likelihood", "classic")
-_CAPACITIES = (2, 5, 8, 11, 16)  # Each is compiled once.
+_CAPACITIES = (2, 8, 11, 16)  # Each takes 0.4 s to trace and load, even from a warm cache.
 _EVENTS_PER_BLOCK = 32  # With fewer, XLA's loops over them stay scalar.
 _WIDTHS = tuple(2**power for power in range(7))
 _LARGEST = 1e7
