@@ -96,7 +96,7 @@ def join_hits(parts: list[Hits]) -> Hits:
     return Hits(offsets, *(np.concatenate(values) for values in zip(*(part[1:] for part in parts), strict=True)))
 
 
-def make_particles(position_mm: Any, direction: Any, qop: Any) -> Particles:
+def make_particles(position_mm: Any, direction: Any, qop: Any, first_track: int = 0) -> Particles:
     """Checks a caller's arrays and normalises the directions. One track may be given without its leading axis."""
     position_mm, direction = (np.atleast_2d(np.asarray(values, np.float64)) for values in (position_mm, direction))
     qop = np.atleast_1d(np.asarray(qop, np.float64))
@@ -112,5 +112,5 @@ def make_particles(position_mm: Any, direction: Any, qop: Any) -> Particles:
         (np.abs(qop) <= MAX_QOP, "a q/p that is not finite or a momentum under 1 keV"),
     ):
         if not valid.all():
-            raise InputError(f"track {np.argwhere(~valid)[0, 0]} has {problem}")
+            raise InputError(f"track {first_track + np.argwhere(~valid)[0, 0]} has {problem}")
     return Particles(position_mm, direction / length[:, None], qop)

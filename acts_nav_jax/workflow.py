@@ -53,7 +53,8 @@ def _follow(navigator: Navigator, particles: Particles, settings: dict[str, Any]
     return navigator.navigate(*particles, **options)
 
 
-def _settings(config: ConfigDict, **overrides: Any) -> dict[str, Any]:
+def settings_of(config: ConfigDict, **overrides: Any) -> dict[str, Any]:
+    """Returns what a file of tracks records of how they were made."""
     return {
         "seed": config.seed,
         "navigate": config.navigate.to_dict() | overrides,
@@ -61,10 +62,13 @@ def _settings(config: ConfigDict, **overrides: Any) -> dict[str, Any]:
     }
 
 
-def navigate(config: ConfigDict, navigator: Navigator, particles: Particles, **overrides: Any) -> StoredTracks:
+def navigate(
+    config: ConfigDict, navigator: Navigator, particles: Particles, *, first_track: int = 0, **overrides: Any
+) -> StoredTracks:
     """Follows particles as the config says; `overrides` replace settings of `config.navigate`."""
-    settings = _settings(config, **overrides)
-    return StoredTracks(Tracks(particles, _follow(navigator, particles, settings)), navigator.field, settings)
+    settings = settings_of(config, **overrides)
+    hits = _follow(navigator, particles, settings, first_track=first_track)
+    return StoredTracks(Tracks(particles, hits), navigator.field, settings)
 
 
 def tracks_in(config: ConfigDict, navigator: Navigator, path: Path) -> Tracks:
@@ -85,6 +89,12 @@ def _shoot(config: ConfigDict, count: int, *stream: int, soft_fraction: float = 
 def simulate(config: ConfigDict, navigator: Navigator, count: int) -> StoredTracks:
     """Returns random tracks, other than any that `train` simulates."""
     return navigate(config, navigator, _shoot(config, count, _USER))
+
+
+def shot_in_batches(config: ConfigDict, count: int) -> Iterator[Particles]:
+    """Yields particles like those of `simulate`, and the very same if they fit in one batch."""
+    for number, first in enumerate(range(0, max(count, 1), _BATCH_TRACKS)):
+        yield _shoot(config, min(_BATCH_TRACKS, count - first), _USER, number)
 
 
 def _training_steps(config: ConfigDict, navigator: Navigator, count: int, *stream: int) -> Steps:
@@ -151,7 +161,7 @@ def evaluate(config: ConfigDict, navigator: Navigator, stored: StoredTracks) -> 
 
     The path limit and material are those that the tracks were made with; the config's, if the file does not say.
     """
-    settings = stored.settings or _settings(config)
+    settings = stored.settings or settings_of(config)
     rankers = navigator.require_ranker(), navigator.graph_ranker()
     models.check_field(stored.field, navigator.field, what="the file of tracks")
     if not len(stored.tracks.start.qop):

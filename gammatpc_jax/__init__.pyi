@@ -22,6 +22,9 @@ from .reconstruction.training import train_model as train_model
 from .response.readout import read_out as read_out
 from .sites import Ordering as Ordering
 from .sites import Sites as Sites
+from .streaming import predict_file as predict_file
+from .streaming import read_out_file as read_out_file
+from .streaming import simulate_file as simulate_file
 from .telescope.calorimetry import Calorimeter as Calorimeter
 from .telescope.error_tables import error_table as error_table
 from .telescope.imaging import sky_image as sky_image

@@ -88,48 +88,27 @@ def write_json(path: PathLike, content: Any) -> None:
     write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
 
 
-def write_arrays(
-    path: PathLike,
-    arrays: Mapping[str, Any],
-    *,
-    kind: str,
-    version: int,
-    metadata: Mapping[str, Any] | None = None,
-    compress: bool = False,
-) -> None:
-    """Writes arrays, or nested mappings of them, as format `kind`, with `metadata` as JSON."""
-
-    def store(group: h5py.Group, tree: Mapping[str, Any]) -> None:
-        for name, value in tree.items():
-            if isinstance(value, Mapping):
-                store(group.create_group(name), value)
-                continue
-            array = np.asarray(value)
-            if array.dtype.kind in "UOT":
-                array = array.astype(object).astype(h5py.string_dtype())
-            filters = {"compression": "gzip", "shuffle": True} if compress and array.size > 1024 else {}
-            group.create_dataset(name, data=array, **filters)
-
-    with atomic_output(path) as scratch, h5py.File(scratch, "w") as file:
+@contextlib.contextmanager
+def creating_hdf5(
+    path: PathLike, *, kind: str, version: int, metadata: Mapping[str, Any] | None = None
+) -> Iterator[h5py.File]:
+    """Yields an empty file of format `kind`, with `metadata` as JSON, which appears only if the block succeeds."""
+    # With a cache of chunks, a full disk would show only as a dataset closes, where h5py cannot raise.
+    with atomic_output(path) as scratch, h5py.File(scratch, "w", rdcc_nbytes=0) as file:
         file.attrs.update(
             format=kind, version=version, metadata=json.dumps(metadata or {}, default=lambda v: v.tolist())
         )
-        store(file, arrays)
+        yield file
 
 
-def read_arrays(
+@contextlib.contextmanager
+def opening_hdf5(
     path: PathLike, *, kind: str, version: int, required: Iterable[str] = ()
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns the arrays and metadata of a file of format `kind`, up to `version`.
+) -> Iterator[tuple[h5py.File, dict[str, Any]]]:
+    """Yields a file of format `kind`, up to `version`, and its metadata.
 
     A file with no format mark, as other programs write them, is accepted if it has the `required` arrays.
     """
-
-    def load(item: h5py.Group | h5py.Dataset) -> Any:
-        if isinstance(item, h5py.Group):
-            return {name: load(child) for name, child in item.items()}
-        return np.asarray(item.asstr()[()], dtype=str) if h5py.check_string_dtype(item.dtype) else item[()]
-
     if not Path(path).is_file():
         raise InputError(f"{path}: no such file")
     try:
@@ -141,6 +120,51 @@ def read_arrays(
                 raise InputError(f"{path} is {kind} version {stored}, and this trackjax reads up to {version}: upgrade")
             if missing := [name for name in required if name not in file]:
                 raise InputError(f"{path} is not a file of {kind}: it lacks {', '.join(missing)}")
-            return load(file), json.loads(marks.get("metadata", "{}"))
+            yield file, json.loads(marks.get("metadata", "{}"))
     except OSError as error:
         raise InputError(f"{path} cannot be read as HDF5: {error}") from error
+
+
+def storable(value: Any) -> np.ndarray:
+    """Returns an array of a type that HDF5 has."""
+    array = np.asarray(value)
+    return array.astype(object).astype(h5py.string_dtype()) if array.dtype.kind in "UOT" else array
+
+
+def store(group: h5py.Group, arrays: Mapping[str, Any], *, compress: bool = False) -> None:
+    """Adds arrays, or nested mappings of them."""
+    for name, value in arrays.items():
+        if isinstance(value, Mapping):
+            store(group.create_group(name), value, compress=compress)
+        else:
+            filters = {"compression": "gzip", "shuffle": True} if compress and np.size(value) > 1024 else {}
+            group.create_dataset(name, data=storable(value), **filters)
+
+
+def load(item: h5py.Group | h5py.Dataset, rows: slice | tuple[()] = ()) -> Any:
+    """Returns an array, or a group's as nested dictionaries; whole unless `rows` are given."""
+    if isinstance(item, h5py.Group):
+        return {name: load(child, rows) for name, child in item.items()}
+    return np.asarray(item.asstr()[rows], dtype=str) if h5py.check_string_dtype(item.dtype) else item[rows]
+
+
+def write_arrays(
+    path: PathLike,
+    arrays: Mapping[str, Any],
+    *,
+    kind: str,
+    version: int,
+    metadata: Mapping[str, Any] | None = None,
+    compress: bool = False,
+) -> None:
+    """Writes arrays, or nested mappings of them, as format `kind`, with `metadata` as JSON."""
+    with creating_hdf5(path, kind=kind, version=version, metadata=metadata) as file:
+        store(file, arrays, compress=compress)
+
+
+def read_arrays(
+    path: PathLike, *, kind: str, version: int, required: Iterable[str] = ()
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns all the arrays and the metadata of a file that `opening_hdf5` accepts."""
+    with opening_hdf5(path, kind=kind, version=version, required=required) as (file, metadata):
+        return load(file), metadata

@@ -24,6 +24,10 @@ def _protect(*inputs: Path | None, out: Path | None) -> None:
     files.refuse_overwriting(inputs=inputs, outputs=[out])
 
 
+def _print_written(tracks: int, crossings: int, out: Path) -> None:
+    print(f"wrote {crossings:,} crossings of {tracks:,} tracks to {out}")
+
+
 def _print_scores(metrics: dict[str, Any]) -> None:
     if metrics["steps"]:
         print("ranked in the best " + ", ".join(f"{k}: {metrics[f'top{k}']:.3%}" for k in (1, 2, 3, 5, 10)))
@@ -63,7 +67,9 @@ def geometry(
     print(f"world: within {radius_mm:.1f} mm of the {'xyz'[axis]} axis, from {low_mm:.1f} to {high_mm:.1f} mm along it")
 
 
-@command.verb(example="acts-nav simulate --tracks=100000 --out=tracks.h5 --config.material.scattering=True")
+@command.verb(
+    example="acts-nav simulate --tracks=100000 --out=tracks.h5 --config.material.scattering=True", one_cpu_thread=True
+)
 def simulate(
     *,
     out: Annotated[Path, "tracks as .h5, or their hits as .csv"],
@@ -72,13 +78,11 @@ def simulate(
     config: Any,
 ) -> None:
     """Shoots random particles through a detector."""
-    from acts_nav_jax import workflow
-    from acts_nav_jax.io.tracks import write_tracks
+    from acts_nav_jax import streaming, workflow
 
     _protect(geometry, config.field.path, out=out)
-    stored = workflow.simulate(config, workflow.open_navigator(config, model=None, geometry=geometry), tracks)
-    write_tracks(out, stored)
-    print(f"wrote {len(stored.tracks.hits.qop):,} crossings of {tracks:,} tracks to {out}")
+    navigator = workflow.open_navigator(config, model=None, geometry=geometry)
+    _print_written(*streaming.simulate_file(config, navigator, tracks, out), out)
 
 
 @command.verb(example="acts-nav train event000000000-hits.csv --geometry=detectors.csv --workdir=runs/mine")
@@ -125,7 +129,9 @@ def evaluate(
     _print_scores(metrics)
 
 
-@command.verb(example="acts-nav navigate particles.csv --out=hits.csv --config.navigate.method=learned")
+@command.verb(
+    example="acts-nav navigate particles.csv --out=hits.csv --config.navigate.method=learned", one_cpu_thread=True
+)
 def navigate(
     particles: Annotated[Path, "ACTS' particles CSV (vx, vy, vz, px, py, pz, q in mm, GeV and e), or tracks .h5"],
     *,
@@ -139,17 +145,12 @@ def navigate(
 
     The geometry and field are the model's. Without --model, any others may be given: the exact search needs no model.
     """
-    from acts_nav_jax import workflow
+    from acts_nav_jax import streaming, workflow
     from acts_nav_jax.io.models import model_file
-    from acts_nav_jax.io.tracks import read_particles, write_tracks
 
-    _protect(particles, geometry, model_file(model or workdir), config.field.path, out=out)
-    start = read_particles(particles)
-    stored = workflow.navigate(
-        config, workflow.open_navigator(config, model=model or workdir, geometry=geometry), start
-    )
-    write_tracks(out, stored)
-    print(f"wrote {len(stored.tracks.hits.qop):,} crossings of {len(start.qop):,} tracks to {out}")
+    _protect(geometry, model_file(model or workdir), config.field.path, out=out)
+    navigator = workflow.open_navigator(config, model=model or workdir, geometry=geometry)
+    _print_written(*streaming.navigate_file(config, navigator, particles, out), out)
 
 
 @command.verb(example="acts-nav export --out=navigator.onnx")

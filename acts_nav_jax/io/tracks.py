@@ -1,6 +1,8 @@
 """Particles, hits and tracks: our HDF5 and CSV, ACTS' CSVs, and the logger CSV of the paper's authors."""
 
+import contextlib
 import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +13,7 @@ from acts_nav_jax.geometry.surfaces import Geometry
 from acts_nav_jax.io.fields import field_arrays, field_from_arrays
 from acts_nav_jax.propagation.fields import Field
 from acts_nav_jax.tracks import Hits, Particles, Steps, Tracks, make_particles, steps_of
-from trackjax import files, ragged, tables
+from trackjax import files, ragged, streams, tables
 from trackjax.errors import InputError
 
 _FORMAT: dict[str, Any] = {"kind": "tracker tracks", "version": 1}
@@ -30,60 +32,105 @@ class StoredTracks(NamedTuple):
     settings: dict[str, Any]  # The config's `seed`, `navigate` and `material`, if we made the file.
 
 
-def write_tracks(path: files.PathLike, stored: StoredTracks) -> None:
-    """Writes HDF5 if the name asks for it, and otherwise the hits as CSV."""
-    start, hits = stored.tracks
-    if files.is_hdf5_name(path):
-        arrays: dict[str, Any] = dict(zip(_START, start, strict=True))
-        arrays |= {name: values for name, values in hits._asdict().items() if values is not None}
-        arrays |= {} if stored.field is None else {"field": field_arrays(stored.field)}
-        files.write_arrays(path, arrays, **_FORMAT, metadata=stored.settings)
-        return
-    columns = {"track": hits.track, "geometry_id": hits.geometry_id}
+def _track_arrays(tracks: Tracks) -> dict[str, np.ndarray]:
+    per_hit = {name: values for name, values in tracks.hits._asdict().items() if values is not None}
+    return dict(zip(_START, tracks.start, strict=True)) | per_hit
+
+
+def _hit_columns(hits: Hits, first_track: int) -> dict[str, np.ndarray]:
+    columns = {"track": first_track + hits.track, "geometry_id": hits.geometry_id}
     columns |= zip(("x_mm", "y_mm", "z_mm"), hits.position_mm.T, strict=True)
     columns |= zip(("dir_x", "dir_y", "dir_z", "qop"), (*hits.direction.T, hits.qop), strict=True)
     if hits.path_mm is not None and hits.local is not None:
         columns |= {"path_mm": hits.path_mm, "loc0": hits.local[:, 0], "loc1": hits.local[:, 1]}
-    tables.write_table(path, columns)
+    return columns
+
+
+@contextlib.contextmanager
+def tracks_writer(
+    path: files.PathLike, field: Field | None, settings: dict[str, Any]
+) -> Iterator[Callable[[Tracks], None]]:
+    """Yields a function that appends tracks to a file, which appears only if the block succeeds."""
+    if files.is_hdf5_name(path):
+        fixed = {} if field is None else {"field": field_arrays(field)}
+        with streams.array_writer(path, **_FORMAT, metadata=settings, fixed=fixed) as append_arrays:
+            yield lambda tracks: append_arrays(_track_arrays(tracks))
+        return
+    written = 0
+
+    def append(tracks: Tracks) -> None:
+        nonlocal written
+        append_columns(_hit_columns(tracks.hits, written))
+        written += len(tracks.start.qop)
+
+    with tables.table_writer(path) as append_columns:
+        yield append
+
+
+def write_tracks(path: files.PathLike, stored: StoredTracks) -> None:
+    """Writes HDF5 if the name asks for it, and otherwise the hits as CSV."""
+    with tracks_writer(path, stored.field, stored.settings) as append:
+        append(stored.tracks)
+
+
+def _checked_hits(hits: Hits) -> Hits:
+    if hits.geometry_id.dtype.kind not in "iu" or hits.geometry_id.dtype.itemsize != 8:
+        raise InputError(f"geometry_id is {hits.geometry_id.dtype}, which cannot hold 64-bit ids")
+    rows = len(hits.geometry_id)
+    for name, shape in {
+        "geometry_id": (rows,),
+        "position_mm": (rows, 3),
+        "direction": (rows, 3),
+        "qop": (rows,),
+    }.items():
+        if (values := getattr(hits, name)).shape != shape or not np.isfinite(values).all():
+            raise InputError(f"{name} must be finite and of shape {shape}")
+    return hits._replace(geometry_id=hits.geometry_id.astype(np.uint64))
+
+
+def _starts(arrays: dict[str, np.ndarray], first_track: int = 0) -> Particles:
+    position_mm, direction, qop = (arrays[name] for name in _START)
+    return make_particles(position_mm, direction, qop, first_track)
 
 
 def read_tracks(path: files.PathLike) -> StoredTracks:
     """Reads HDF5 tracks."""
-    arrays, settings = files.read_arrays(path, **_FORMAT, required=(*_START, *_HITS))
-    start = make_particles(*(arrays[name] for name in _START))
-    hits = Hits(**{name: arrays[name] for name in Hits._fields if name in arrays})
-    if hits.geometry_id.dtype.kind not in "iu" or hits.geometry_id.dtype.itemsize != 8:
-        raise InputError(f"{path}: geometry_id is {hits.geometry_id.dtype}, which cannot hold 64-bit ids")
-    rows = hits.geometry_id.size
-    ragged.check_offsets(hits.offsets, items=len(start.qop), rows=rows)
-    for name, shape in (
-        ("geometry_id", (rows,)),
-        ("position_mm", (rows, 3)),
-        ("direction", (rows, 3)),
-        ("qop", (rows,)),
-    ):
-        if arrays[name].shape != shape or not np.isfinite(arrays[name]).all():
-            raise InputError(f"{path}: {name} must be finite and of shape {shape}")
-    hits = hits._replace(offsets=hits.offsets.astype(np.int64), geometry_id=hits.geometry_id.astype(np.uint64))
-    return StoredTracks(
-        Tracks(start, hits), field_from_arrays(arrays["field"]) if "field" in arrays else None, settings
-    )
+    with files.opening_hdf5(path, **_FORMAT, required=(*_START, *_HITS)) as (file, settings), streams.naming(path):
+        [(arrays, _)] = streams.read_chunks(file, streams.WHOLE, per_item=_START, per_row=Hits._fields[1:])
+        hits = _checked_hits(Hits(**{name: arrays[name] for name in Hits._fields if name in arrays}))
+        field = field_from_arrays(files.load(file["field"])) if "field" in file else None
+        return StoredTracks(Tracks(_starts(arrays), hits), field, settings)
 
 
 def _vectors(table: dict[str, np.ndarray], prefix: str) -> np.ndarray:
     return np.column_stack([table[prefix + axis] for axis in "xyz"])
 
 
-def _particles(position_mm: np.ndarray, momentum_gev: np.ndarray, charge: np.ndarray) -> Particles:
-    return make_particles(position_mm, momentum_gev, charge / np.maximum(np.linalg.norm(momentum_gev, axis=1), 1e-300))
+def _particles(
+    position_mm: np.ndarray, momentum_gev: np.ndarray, charge: np.ndarray, first_track: int = 0
+) -> Particles:
+    qop = charge / np.maximum(np.linalg.norm(momentum_gev, axis=1), 1e-300)
+    return make_particles(position_mm, momentum_gev, qop, first_track)
+
+
+def particle_chunks(path: files.PathLike, limit: streams.Limit) -> Iterator[Particles]:
+    """Yields the starts of HDF5 tracks within the `limit`, or ACTS' particles CSV some megabytes at a time."""
+    if h5py.is_hdf5(path):
+        with files.opening_hdf5(path, **_FORMAT, required=_START) as (file, _), streams.naming(path):
+            for arrays, span in streams.read_chunks(file, limit, per_item=_START):
+                yield _starts(arrays, span.items.start)
+        return
+    first_track = 0
+    for chunk in tables.table_chunks(path, _PARTICLE_COLUMNS):
+        table = chunk.columns(_PARTICLE_COLUMNS)
+        if len(table["q"]):
+            yield _particles(_vectors(table, "v"), _vectors(table, "p"), table["q"], first_track)
+        first_track += len(table["q"])
 
 
 def read_particles(path: files.PathLike) -> Particles:
     """Reads ACTS' particles CSV, or the starts of HDF5 tracks."""
-    if h5py.is_hdf5(path):
-        return read_tracks(path).tracks.start
-    table = tables.read_table(path, _PARTICLE_COLUMNS)
-    return _particles(_vectors(table, "v"), _vectors(table, "p"), table["q"])
+    return Particles(*map(np.concatenate, zip(*particle_chunks(path, streams.WHOLE), strict=True)))
 
 
 def read_acts_event(hits_path: files.PathLike, particles_path: files.PathLike) -> Tracks:

@@ -17,11 +17,13 @@ from acts_nav_jax.navigators.scene import Scene, Search, make_scene
 from acts_nav_jax.propagation.fields import Field
 from acts_nav_jax.propagation.material import Material
 from acts_nav_jax.tracks import Hits, join_hits, make_particles
+from trackjax import devices
 from trackjax.errors import InputError
 
 METHODS = ("exact", "learned", "neighbours", "oracle")
 HALF_TURN = 0.5
 MAX_TURNS = 1000.0
+MAX_TRACKS = 2**31 - 2**16  # The kernel numbers them in 32 bits.
 
 
 class _Surfaces:
@@ -105,6 +107,7 @@ class Navigator:
         path_limit_mm: float | None = None,
         passive: bool = False,
         material: Material | None = None,
+        first_track: int = 0,
     ) -> Hits:
         """Returns every crossing of each track, in path order, until it leaves the world or reaches its path limit.
 
@@ -118,8 +121,11 @@ class Navigator:
             path_limit_mm: a path limit in place of `turns`.
             passive: also report the surfaces that are not sensitive.
             material: scattering and energy loss in the modules.
+            first_track: where these tracks start in a longer run. A track's scattering is drawn from its number.
         """
-        particles = make_particles(position_mm, direction, qop)
+        particles = make_particles(position_mm, direction, qop, first_track)
+        if not 0 <= first_track <= MAX_TRACKS - len(particles.qop):
+            raise InputError(f"the tracks of one run are numbered from 0 to at most {MAX_TRACKS:,}")
         if not 0 < turns <= MAX_TURNS or not (path_limit_mm is None or path_limit_mm > 0):
             raise InputError(f"turns must be above 0 and at most {MAX_TURNS:g}, and path_limit_mm above 0")
         if material is not None:
@@ -128,16 +134,11 @@ class Navigator:
         if isinstance(search, GuidedSearch) and (turns > HALF_TURN or path_limit_mm is not None):
             search = search.fallback  # Tracks that curl back inwards are unlike any that a ranker has seen.
         limit = loop.PathLimit(np.float32(np.inf if path_limit_mm else turns), np.float32(path_limit_mm or np.inf))
-        parts = [
-            loop.follow_queue(
-                surfaces.scene,
-                search,
-                material,
-                particles.take(slice(first, first + loop.QUEUE_TRACKS)),
-                limit=limit,
-                geometry_id=surfaces.geometry.geometry_id,
-                first_track=first,
-            )
-            for first in range(0, max(len(particles.qop), 1), loop.QUEUE_TRACKS)
-        ]
-        return join_hits(parts)
+        follow = functools.partial(
+            loop.follow_queue, surfaces.scene, search, material, limit=limit, geometry_id=surfaces.geometry.geometry_id
+        )
+
+        def follow_from(start: int) -> Hits:
+            return follow(particles.take(slice(start, start + loop.QUEUE_TRACKS)), first_track=first_track + start)
+
+        return join_hits(list(devices.spread(follow_from, range(0, max(len(particles.qop), 1), loop.QUEUE_TRACKS))))

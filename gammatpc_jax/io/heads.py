@@ -1,8 +1,13 @@
 """Predictions, as a table of summaries or in HDF5 with the whole mixture."""
 
+import contextlib
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
 from gammatpc_jax.events import Heads, Mixture, arrays_of
 from gammatpc_jax.io import columns
-from trackjax import files, tables
+from trackjax import files, streams, tables
 
 _KIND, _VERSION = "gammatpc heads", 1
 
@@ -14,12 +19,28 @@ def read_heads(path: files.PathLike) -> Heads:
     return Heads(**arrays, mixture=mixture)
 
 
+@contextlib.contextmanager
+def heads_writer(path: files.PathLike) -> Iterator[Callable[[Heads], None]]:
+    """Yields a function that appends heads to a file, which appears only if the block succeeds."""
+    if files.is_hdf5_name(path):
+        with streams.array_writer(path, kind=_KIND, version=_VERSION) as append:
+            yield lambda heads: append(_head_arrays(heads))
+    else:
+        with tables.table_writer(path) as append:
+            yield lambda heads: append(_head_columns(heads))
+
+
 def write_heads(path: files.PathLike, heads: Heads) -> None:
     """Writes a table, or HDF5 if the name ends in `.h5`."""
-    if files.is_hdf5_name(path):
-        mixture = {} if heads.mixture is None else {"mixture": arrays_of(heads.mixture)}
-        files.write_arrays(path, arrays_of(heads) | mixture, kind=_KIND, version=_VERSION)
-        return
+    with heads_writer(path) as append:
+        append(heads)
+
+
+def _head_arrays(heads: Heads) -> dict[str, object]:
+    return {**arrays_of(heads), **({} if heads.mixture is None else {"mixture": arrays_of(heads.mixture)})}
+
+
+def _head_columns(heads: Heads) -> dict[str, np.ndarray]:
     table = {
         "event": heads.event,
         **columns.split("head_{}_mm", heads.head_mm, 5),
@@ -35,4 +56,4 @@ def write_heads(path: files.PathLike, heads: Heads) -> None:
     for name in ("half_width95", "aleatoric", "epistemic"):
         if (values_mm := arrays_of(heads).get(f"{name}_mm")) is not None:
             table |= columns.split(name + "_{}_mm", values_mm, 5)
-    tables.write_table(path, table | ({} if heads.sigma_keV is None else {"sigma_keV": heads.sigma_keV.round(2)}))
+    return table | ({} if heads.sigma_keV is None else {"sigma_keV": heads.sigma_keV.round(2)})

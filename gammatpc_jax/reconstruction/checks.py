@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from scipy import special
@@ -24,6 +24,24 @@ def check_voxels(voxels: Voxels, trained_for: Detector, *, gain_slack: float = 0
 
     The slacks are logarithms of the factors by which its gain and diffusion may differ, with a warning.
     """
+    _check_events(voxels)
+    _check_source(voxels, trained_for, gain_slack, diffusion_slack)
+
+
+def checked_chunks(
+    chunks: Iterable[Voxels], trained_for: Detector, *, gain_slack: float = 0, diffusion_slack: float = 0
+) -> Iterator[Voxels]:
+    """Is `check_voxels` for the chunks of one file. Their detector is judged until a chunk holds a full sample."""
+    is_judged = False
+    for voxels in chunks:
+        _check_events(voxels)
+        if not is_judged:
+            _check_source(voxels, trained_for, gain_slack, diffusion_slack)
+            is_judged = voxels.detector is not None or bool(np.count_nonzero(np.diff(voxels.offsets)) >= _SAMPLE_EVENTS)
+        yield voxels
+
+
+def _check_events(voxels: Voxels) -> None:
     voxels.check()
     counts = np.diff(voxels.offsets)
     if counts.max() > MAX_VOXELS_PER_EVENT:
@@ -32,9 +50,12 @@ def check_voxels(voxels: Voxels, trained_for: Detector, *, gain_slack: float = 0
         )
     if (uncharged := (counts > 0) & (ragged.sum_rows(voxels.offsets, voxels.charge_e > 0) == 0)).any():
         raise InputError(f"event {voxels.event[uncharged.argmax()]} has no charge: its charge_e is never positive")
+
+
+def _check_source(voxels: Voxels, trained_for: Detector, gain_slack: float, diffusion_slack: float) -> None:
     if voxels.detector is not None:
         _check_detector(voxels.detector, trained_for, gain_slack, diffusion_slack)
-    elif counts.any():
+    elif (counts := np.diff(voxels.offsets)).any():
         # A table does not name its detector, but its grid and its faintest voxels give much of it away.
         sample = voxels.select(np.flatnonzero(counts)[:_SAMPLE_EVENTS])
         _check_pitch(sample, trained_for.pitch_mm)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +14,19 @@ from gammatpc_jax.detector import Detector
 from gammatpc_jax.events import Heads, Mixture, Voxels, concatenate
 from gammatpc_jax.reconstruction import splitting
 from gammatpc_jax.reconstruction.calibration import Calibration, fit_calibration
-from gammatpc_jax.reconstruction.checks import check_voxels
+from gammatpc_jax.reconstruction.checks import checked_chunks
 from gammatpc_jax.reconstruction.clusters import Clusters, blur_variance, find_clusters
 from gammatpc_jax.reconstruction.distributions import Summary, summarise
 from gammatpc_jax.reconstruction.networks import Predictor, make_predictor
 from gammatpc_jax.reconstruction.seams import NO_SIGNAL_CHANCE, Prediction, Views
 from gammatpc_jax.response import drift
-from trackjax import devices, files, ragged, workdirs
+from trackjax import devices, files, ragged, streams, workdirs
 from trackjax.errors import InputError
 
 SHIPPED_MODEL = Path(__file__).parents[1] / "data"
 
 _KIND, _VERSION, _FILE_NAME = "gammatpc model", 1, "model.h5"
-_EVENTS_PER_CHUNK = 2**13
+_CHUNK_LIMIT = streams.Limit(items=2**13, rows=2**21)
 _EMPTY_WIDTH_MM = 1000.0  # An event with no voxel could be anywhere in a telescope.
 _JITTERS_BORNE = 2.2  # The default jitter of 5% then allows 10% either way.
 _ENERGY_MARGIN = 1.15  # The measured energy of an event at the edge of the training range scatters about it.
@@ -77,18 +78,25 @@ class Model:
 
         With `split`, each track that stands out from the noise gets a head, under its event's id.
         """
-        gain, diffusion = (_JITTERS_BORNE * self.config.data[name] for name in ("gain_jitter", "diffusion_jitter"))
-        check_voxels(voxels, self.detector, gain_slack=gain, diffusion_slack=diffusion)
+        return concatenate(list(self.predict_chunks([voxels], mixture=mixture, split=split)))
 
-        def predict_from(start: int) -> Heads:
-            chunk = voxels.select(np.arange(start, min(start + _EVENTS_PER_CHUNK, len(voxels))))
+    def predict_chunks(self, parts: Iterable[Voxels], *, mixture: bool = True, split: bool = False) -> Iterator[Heads]:
+        """Is `predict` for one detector's voxels that come in parts. The heads are in order, but cut otherwise."""
+        gain, diffusion = (_JITTERS_BORNE * self.config.data[name] for name in ("gain_jitter", "diffusion_jitter"))
+        chunks = (
+            voxels.select(np.r_[span.items])
+            for voxels in checked_chunks(parts, self.detector, gain_slack=gain, diffusion_slack=diffusion)
+            for span in streams.spans(voxels.offsets, _CHUNK_LIMIT)
+        )
+
+        def heads_of(chunk: Voxels) -> Heads:
             chunk = splitting.split_events(chunk, self.detector) if split else chunk
             heads = self._predict_chunk(jax.device_put(self.variables), chunk)
             heads = self.calibration.apply(heads) if self.calibration else heads
             heads = splitting.as_sites(heads, chunk, self.detector) if split else heads
             return heads if mixture else dataclasses.replace(heads, mixture=None)
 
-        return concatenate(list(devices.spread(predict_from, range(0, len(voxels), _EVENTS_PER_CHUNK))))
+        return devices.spread(heads_of, chunks)
 
     def _predict_chunk(self, variables: Any, voxels: Voxels) -> Heads:
         detector, predictor = self.detector, make_predictor(self.config)

@@ -17,7 +17,7 @@ from gammatpc_jax.events import Tracks, Truth, Voxels, concatenate
 from gammatpc_jax.keys import bulk_key, host_generator
 from gammatpc_jax.response import boxes as covering
 from gammatpc_jax.response import drift, images
-from trackjax import ragged
+from trackjax import devices, ragged
 from trackjax.errors import InputError
 
 MAX_VOXELS_ACROSS = 400  # Of one deposit's diffusion cloud, or of the noise window.
@@ -30,6 +30,7 @@ _MOST_MM_PER_KEV = 0.007
 _DEPOSITS_PER_CALL = 2**15
 _VOXELS_PER_CALL = 2**17
 _VOXELS_PER_CHUNK = 2**28
+_NOISE_HITS_PER_CHUNK = 2**21
 
 Shape = tuple[int, int, int]
 
@@ -116,6 +117,10 @@ def _all_axes(condition: np.ndarray) -> np.ndarray:
     return condition[:, 0] & condition[:, 1] & condition[:, 2]
 
 
+def _noise_hit_chance(detector: Detector) -> float:
+    return special.ndtr(-max(detector.threshold_e, 0.5) / detector.noise_e)
+
+
 def _noise_hits(
     rng: np.random.Generator, detector: Detector, first: np.ndarray, last: np.ndarray, boxes: covering.Boxes
 ) -> _Hits:
@@ -132,7 +137,7 @@ def _noise_hits(
     lowest[2] = np.minimum(np.maximum(lowest[2], 0), first[2])
     corner = rng.integers(lowest, first + 1)
     starts = ragged.offsets_from_counts(side.prod(axis=0))
-    chance = special.ndtr(-max(detector.threshold_e, 0.5) / detector.noise_e)
+    chance = _noise_hit_chance(detector)
     flat = np.sort(rng.choice(starts[-1], rng.binomial(starts[-1], chance), replace=False, shuffle=False))
     offsets = np.searchsorted(flat, starts)
     event = ragged.owners(offsets)
@@ -171,13 +176,10 @@ def _read_chunk(key: jax.Array, tracks: Tracks, head_mm: np.ndarray, detector: D
 
 
 def _checked_drifts_mm(tracks: Tracks, drift_mm: ArrayLike, detector: Detector) -> np.ndarray:
-    detector.check()
     tracks.check()
     drifts_mm = np.asarray(drift_mm, float)
     if drifts_mm.shape not in ((), (len(tracks),)):
         raise InputError(f"drift_mm must be one number or one for each of the {len(tracks)} tracks")
-    if not ((drifts_mm > 0) & (drifts_mm <= MAX_DRIFT_MM)).all():
-        raise InputError(f"drift_mm must be positive, and at most {MAX_DRIFT_MM:g}")
     if not (counts := np.diff(tracks.offsets)).all():
         raise InputError(f"track {counts.argmin()} has no deposits")
     if detector.recombination != "constant" and tracks.length_mm is None and tracks.electrons is None:
@@ -185,7 +187,12 @@ def _checked_drifts_mm(tracks: Tracks, drift_mm: ArrayLike, detector: Detector) 
     return np.broadcast_to(drifts_mm, len(tracks))
 
 
-def _tracks_per_chunk(detector: Detector, drifts_mm: np.ndarray) -> int:
+def tracks_per_chunk(detector: Detector, drift_mm: ArrayLike) -> int:
+    """Returns how many tracks are read out at once, or raises if the detector or a drift is impossible."""
+    detector.check()
+    drifts_mm = np.asarray(drift_mm, float)
+    if not ((drifts_mm > 0) & (drifts_mm <= MAX_DRIFT_MM)).all():
+        raise InputError(f"drift_mm must be positive, and at most {MAX_DRIFT_MM:g}")
     width_mm = np.sqrt(max(drift.variance_mm2_per_mm(detector)) * drifts_mm.max())
     across = max(2 * _REACH_SIGMAS * width_mm / detector.pitch_mm, detector.noise_window_voxels, 30)
     if across > MAX_VOXELS_ACROSS:
@@ -193,11 +200,18 @@ def _tracks_per_chunk(detector: Detector, drifts_mm: np.ndarray) -> int:
             f"an event would be {across:.0f} voxels across, and the limit is {MAX_VOXELS_ACROSS}: "
             "use a coarser pitch_mm, a shorter drift or a smaller noise window"
         )
-    return int(_VOXELS_PER_CHUNK / across**3)
+    chance = _noise_hit_chance(detector) if detector.noise_e else 0.0
+    return max(int(min(_VOXELS_PER_CHUNK, _NOISE_HITS_PER_CHUNK / max(chance, 1e-9)) / across**3), 1)
 
 
 def read_out(
-    key: jax.Array, tracks: Tracks, drift_mm: ArrayLike = 50.0, detector: Detector | None = None, *, noise: bool = True
+    key: jax.Array,
+    tracks: Tracks,
+    drift_mm: ArrayLike = 50.0,
+    detector: Detector | None = None,
+    *,
+    noise: bool = True,
+    first_track: int = 0,
 ) -> Voxels:
     """Returns the voxels over threshold, in whole electrons, with the truth that made them.
 
@@ -207,24 +221,28 @@ def read_out(
         drift_mm: the distance to the anode; one number, or `[tracks]`.
         detector: the paper's if not given.
         noise: if false, the result is the expected charge, with no threshold and no rounding.
+        first_track: where these tracks start in a longer run, whose event ids and random numbers they continue.
     """
     detector = detector or Detector()
     drifts_mm = _checked_drifts_mm(tracks, drift_mm, detector)
-    place_key, noise_key = jax.random.split(key)
-    head_mm = host_generator(place_key).uniform(-0.5, 0.5, (len(tracks), 3)) * detector.pitch_mm
+    step, (place_key, noise_key) = tracks_per_chunk(detector, drifts_mm), jax.random.split(key)
+    rng = host_generator(place_key)
+    rng.bit_generator.advance(3 * first_track)  # type: ignore[attr-defined]
+    head_mm = rng.uniform(-0.5, 0.5, (len(tracks), 3)) * detector.pitch_mm
     head_mm[:, 2] = np.abs(head_mm[:, 2] + drifts_mm)
-    step, parts = _tracks_per_chunk(detector, drifts_mm), []
-    for start in range(0, len(tracks), step):
+
+    def read_from(start: int) -> _Hits:
         chosen = np.arange(start, min(start + step, len(tracks)))
         chunk = tracks if len(chosen) == len(tracks) else tracks.select(chosen)
-        hits = _read_chunk(jax.random.fold_in(noise_key, start), chunk, head_mm[chosen], detector, noise)
-        parts.append(hits._replace(event=hits.event + start))
-    hits = concatenate(parts)
+        hits = _read_chunk(jax.random.fold_in(noise_key, first_track + start), chunk, head_mm[chosen], detector, noise)
+        return hits._replace(event=hits.event + start)
+
+    hits = concatenate(list(devices.spread(read_from, range(0, len(tracks), step))))
     return Voxels(
         offsets=np.searchsorted(hits.event, np.arange(len(tracks) + 1)),
         xyz_mm=(hits.cell + 0.5) * detector.pitch_mm,
         charge_e=np.rint(hits.charge_e) if noise else hits.charge_e,
-        event=np.arange(len(tracks)),
+        event=first_track + np.arange(len(tracks)),
         detector=detector,
         truth=Truth(np.asarray(tracks.energy_keV), drifts_mm.copy(), head_mm, np.asarray(tracks.direction)),
     )

@@ -21,7 +21,7 @@ from gammatpc_jax.telescope.scattering import COMPTON, PAIR, PHOTO
 from gammatpc_jax.telescope.volume import Volume
 from gammatpc_jax.transport.argon import ELECTRON_MASS_KEV
 from gammatpc_jax.transport.simulation import unit_directions
-from trackjax import ragged
+from trackjax import devices, ragged
 from trackjax.errors import InputError
 
 __all__ = ["COMPTON", "PAIR", "PHOTO", "Interactions", "Source", "follow_photons", "simulate_photons"]
@@ -161,11 +161,12 @@ def _follow(
 ) -> Interactions:
     photons = np.zeros((flight.FIELDS, len(energy_keV)), np.float32)
     photons[POSITION], photons[DIRECTION], photons[ENERGY] = start_mm.T, direction.T, energy_keV
-    chunks = [
-        _follow_chunk(jax.random.fold_in(key, start), photons[:, start : start + _PHOTONS_PER_CHUNK], volume)
-        for start in range(0, len(energy_keV), _PHOTONS_PER_CHUNK)
-    ]
-    counts, escaped_keV, sites, process = concatenate(chunks)
+
+    def follow_from(start: int) -> tuple[np.ndarray, ...]:
+        return _follow_chunk(jax.random.fold_in(key, start), photons[:, start : start + _PHOTONS_PER_CHUNK], volume)
+
+    chunks = devices.spread(follow_from, range(0, len(energy_keV), _PHOTONS_PER_CHUNK))
+    counts, escaped_keV, sites, process = concatenate(list(chunks))
     return Interactions(
         offsets=ragged.offsets_from_counts(counts),
         xyz_mm=sites[:, POSITION],

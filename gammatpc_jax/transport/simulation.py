@@ -4,6 +4,7 @@ The kernel hands back each electron's state, deposits and emissions. Those still
 forms the next generation, so there is no per-track buffer to fill, and no lane waits for a long track.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from numpy.typing import ArrayLike
 from gammatpc_jax.events import Tracks, concatenate
 from gammatpc_jax.keys import bulk_key, host_generator
 from gammatpc_jax.transport import argon, stepping
-from trackjax import ragged
+from trackjax import devices, ragged
 from trackjax.errors import InputError
 
 ENERGY_RANGE_KEV = (20.0, 3000.0)
@@ -177,19 +178,38 @@ def simulate_tracks(
         direction: `[tracks, 3]` or `[3]`; isotropic if not given.
         step_mm: about the longest path between deposits. Keep it under the diffusion width.
     """
+    return Tracks.concatenate(list(simulate_chunks(key, energy_keV, direction=direction, step_mm=step_mm)))
+
+
+def simulate_chunks(
+    key: jax.Array,
+    energy_keV: ArrayLike,
+    *,
+    repeats: int = 1,
+    direction: ArrayLike | None = None,
+    step_mm: float = DEFAULT_STEP_MM,
+) -> Iterator[Tracks]:
+    """Yields the tracks of `simulate_tracks` in chunks, from all local devices, with each energy `repeats` times."""
     energy_keV = np.atleast_1d(np.asarray(energy_keV, np.float32))
     if energy_keV.ndim != 1 or not len(energy_keV):
         raise InputError(f"energy_keV must have shape [tracks], with at least one track, not {energy_keV.shape}")
+    if repeats < 1:
+        raise InputError(f"there must be at least one track at each energy, not {repeats}")
     if (outside := ~((energy_keV >= ENERGY_RANGE_KEV[0]) & (energy_keV <= ENERGY_RANGE_KEV[1]))).any():
         raise InputError(f"energy_keV is {energy_keV[outside][0]:g}; the transport holds from 20 to 3000 keV")
     if not STEP_RANGE_MM[0] <= step_mm <= STEP_RANGE_MM[1]:
         raise InputError(f"step_mm is {step_mm}; it must lie between {STEP_RANGE_MM[0]} and {STEP_RANGE_MM[1]}")
     direction_key, transport_key = jax.random.split(key)
-    unit = unit_directions(direction_key, direction, len(energy_keV))
-    chunks = [slice(start, start + _TRACKS_PER_CHUNK) for start in range(0, len(energy_keV), _TRACKS_PER_CHUNK)]
-    return Tracks.concatenate(
-        [_simulate_chunk(jax.random.fold_in(transport_key, c.start), energy_keV[c], unit[c], step_mm) for c in chunks]
-    )
+    count, rng = len(energy_keV) * repeats, host_generator(direction_key)
+    given = None if direction is None else unit_directions(key, direction, count)
+
+    def starts() -> Iterator[tuple[jax.Array, np.ndarray, np.ndarray]]:
+        for first in range(0, count, _TRACKS_PER_CHUNK):
+            own = np.arange(first, min(first + _TRACKS_PER_CHUNK, count))
+            unit = unit_directions(key, rng.normal(size=(len(own), 3)), len(own)) if given is None else given[own]
+            yield jax.random.fold_in(transport_key, first), energy_keV[own // repeats], unit
+
+    return devices.spread(lambda start: _simulate_chunk(*start, step_mm), starts())
 
 
 def unit_directions(key: jax.Array, direction: ArrayLike | None, tracks: int) -> np.ndarray:
