@@ -8,7 +8,6 @@ is right if its first two sites are, and a rejected one is wrong.
 """
 
 import dataclasses
-import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -18,6 +17,7 @@ import jax
 import numpy as np
 from absl import app, flags
 
+from experiments import peers
 from gammatpc_jax.events import concatenate
 from gammatpc_jax.io import columns
 from gammatpc_jax.sites import DEFAULT_SIGMA_MM, Sites, default_sigma_keV
@@ -26,7 +26,6 @@ from gammatpc_jax.telescope.sequencing import sequence
 from trackjax import commands, ragged, tables
 from trackjax.report import as_text
 
-_GEANT4 = flags.DEFINE_string("geant4", None, "the folder of the Geant4 peer")
 _SITES = flags.DEFINE_string("sites", None, "a table that the Geant4 peer wrote, for the first of --energy_keV")
 _ENERGIES = flags.DEFINE_list("energy_keV", ["200", "300", "400", "511", "662", "1000", "2000", "3000"], "sources")
 _PHOTONS = flags.DEFINE_integer("photons", 10_000, "how many from each source")
@@ -64,12 +63,13 @@ def _true_sites(energy_keV: float, zenith_deg: float) -> Sites:
     seed = round(energy_keV)
     if _SITES.value:
         return _read_geant4(Path(_SITES.value))
-    if not _GEANT4.value:
+    if not peers.GEANT4.value:
         photons = simulate_photons(jax.random.key(seed), Source(energy_keV, zenith_deg, 25.0), _PHOTONS.value)
         return Sites(photons.offsets, np.arange(len(photons)), photons.xyz_mm, photons.energy_keV)
     with tempfile.TemporaryDirectory() as folder:
-        script = f'. "$0/env.sh" && "$0/photons" {energy_keV} {zenith_deg} 25 {_PHOTONS.value} {seed} sites.csv'
-        subprocess.run(["sh", "-c", script, Path(_GEANT4.value).resolve()], cwd=folder, capture_output=True, check=True)
+        peers.geant4_photons(
+            energy_keV, _PHOTONS.value, Path(folder, "sites.csv"), angles_deg=(zenith_deg, 25), seed=seed
+        )
         return _read_geant4(Path(folder, "sites.csv"))
 
 

@@ -38,9 +38,16 @@ def geant4_electrons(energy_keV: int) -> float | None:
     return _geant4("electrons", "pen", 10, 1, 7, "-", f"{energy_keV}:3000")
 
 
-def geant4_photons(energy_keV: float, count: int, out: Path | str = "/dev/null") -> float | None:
-    """From a zenith angle of 64 degrees; the sites go to `out`."""
-    return _geant4("photons", energy_keV, 64, 0, count, 7, out)
+def geant4_photons(
+    energy_keV: float,
+    count: int,
+    out: Path | str = "/dev/null",
+    *,
+    angles_deg: tuple[float, float] = (64, 0),
+    seed: int = 7,
+) -> float | None:
+    """From a source at this zenith and azimuth; the sites go to `out`."""
+    return _geant4("photons", energy_keV, *angles_deg, count, seed, out)
 
 
 def acts(field: str, tracks: int) -> float | None:

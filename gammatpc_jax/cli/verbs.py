@@ -197,7 +197,7 @@ def sequence(
     check_units: Annotated[bool, "refuse a table whose numbers look like cm, m, MeV or eV"] = True,
 ) -> None:
     """Finds the order in which each photon made its sites, and its energy with whatever escaped."""
-    from gammatpc_jax.io.sites import sequence_file
+    from gammatpc_jax.telescope.sequencing import sequence_file
 
     ordering = sequence_file(
         sites,

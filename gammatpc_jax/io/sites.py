@@ -11,7 +11,6 @@ from gammatpc_jax.io.heads import read_heads
 from gammatpc_jax.io.megalib import is_megalib_name, read_megalib
 from gammatpc_jax.io.megalib_writing import write_tra
 from gammatpc_jax.sites import Ordering, Sites
-from gammatpc_jax.telescope.sequencing import sequence
 from trackjax import files, ragged, tables
 from trackjax.errors import InputError
 
@@ -25,7 +24,7 @@ _UNITS_HINT = "if the units are right, give --nocheck_units"
 
 
 @dataclasses.dataclass(frozen=True)
-class _Rows:
+class Rows:
     """A file's rows, of which some may not be sites."""
 
     sites: Sites
@@ -42,16 +41,16 @@ def _columns_of(event: np.ndarray, fields: dict[str, Any]) -> dict[str, np.ndarr
     return table
 
 
-def _grouped(names: np.ndarray, is_site: np.ndarray, fields: dict[str, Any], own: dict[str, np.ndarray]) -> _Rows:
+def _grouped(names: np.ndarray, is_site: np.ndarray, fields: dict[str, Any], own: dict[str, np.ndarray]) -> Rows:
     """`fields` are those of `Sites`, for the rows that are sites."""
     event, offsets, rows = ragged.group_by_name(names)
     row_of_site = rows[is_site[rows]]
     fields = {name: values[(np.cumsum(is_site) - 1)[row_of_site]] for name, values in fields.items()}
     sites = Sites(ragged.offsets_from_counts(is_site[rows])[offsets], event, **fields)
-    return _Rows(sites, own, ragged.owners(offsets)[np.argsort(rows)], row_of_site)
+    return Rows(sites, own, ragged.owners(offsets)[np.argsort(rows)], row_of_site)
 
 
-def _read_table(path: files.PathLike) -> _Rows:
+def _read_table(path: files.PathLike) -> Rows:
     table = tables.open_table(path, _REQUIRED, _NUMBERS, aliases=_ALIASES)
     own, names = table.text(), table.columns({"event": str})["event"]
     status = list(own.values())[table.header.index("status")] if "status" in table.header else np.full(len(names), "")
@@ -66,7 +65,7 @@ def _read_table(path: files.PathLike) -> _Rows:
     return _grouped(names, is_site, fields, own)
 
 
-def _read_hdf5_heads(path: files.PathLike) -> _Rows:
+def _read_hdf5_heads(path: files.PathLike) -> Rows:
     heads = read_heads(path)
     fields = {"xyz_mm": heads.head_mm.astype(np.float64)}
     fields |= {
@@ -76,12 +75,12 @@ def _read_hdf5_heads(path: files.PathLike) -> _Rows:
     return _grouped(heads.event, heads.has_signal, {name: fields[name][heads.has_signal] for name in fields}, own)
 
 
-def _read_megalib(path: files.PathLike) -> _Rows:
+def _read_megalib(path: files.PathLike) -> Rows:
     sites = read_megalib(path).sites
     owner = ragged.owners(sites.offsets)
     own = _columns_of(sites.event[owner], {name: getattr(sites, name) for name in (*_VECTORS, *_SCALARS)})
     times = {} if sites.time_ns is None else {"time_ns": sites.time_ns[owner]}
-    return _Rows(sites, own | times, owner, np.arange(len(owner)))
+    return Rows(sites, own | times, owner, np.arange(len(owner)))
 
 
 def _check_units(sites: Sites) -> None:
@@ -107,7 +106,7 @@ def _check_units(sites: Sites) -> None:
             )
 
 
-def _read(path: files.PathLike, check_units: bool) -> _Rows:
+def read_rows(path: files.PathLike, check_units: bool) -> Rows:
     if is_megalib_name(path):  # Its units are fixed, and its detectors are often far denser than argon.
         return _read_megalib(path)
     rows = _read_hdf5_heads(path) if files.is_hdf5_name(path) else _read_table(path)
@@ -126,10 +125,10 @@ def read_sites(path: files.PathLike, *, check_units: bool = True) -> Sites:
     Rows whose `status` is `empty` or `no_signal` are not sites. With `check_units`, a table whose numbers look like
     centimetres, metres, MeV or eV is refused.
     """
-    return _read(path, check_units).sites
+    return read_rows(path, check_units).sites
 
 
-def _with_order(rows: _Rows, ordering: Ordering) -> dict[str, np.ndarray]:
+def _with_order(rows: Rows, ordering: Ordering) -> dict[str, np.ndarray]:
     """Returns the file's own columns, then ours. One of its own that has a name of ours gets `input_` before it."""
     order = np.full(len(rows.event_of_row), -1)
     order[rows.row_of_site] = ordering.order
@@ -151,19 +150,18 @@ def _with_order(rows: _Rows, ordering: Ordering) -> dict[str, np.ndarray]:
     return table | ours
 
 
-def sequence_file(path: files.PathLike, out: files.PathLike, *, check_units: bool = True, **options: Any) -> Ordering:
-    """Orders a file's sites, with the `options` of `sequence`, and writes a table or MEGAlib's `.tra`.
-
-    The table has each of the input's rows in its place, with its own columns, its `order` and its event's figures.
-    """
-    files.refuse_overwriting(inputs=[path], outputs=[out])
-    as_tra = Path(out).name.lower().removesuffix(".gz").endswith(".tra")
-    if not as_tra and (is_megalib_name(out) or files.is_hdf5_name(out)):
+def check_order_name(out: files.PathLike) -> None:
+    if not _is_tra(out) and (is_megalib_name(out) or files.is_hdf5_name(out)):
         raise InputError(f"{out}: an order is written as .csv or .tra, with or without .gz")
-    rows = _read(path, check_units)
-    ordering = sequence(rows.sites, **options)
-    if as_tra:
+
+
+def _is_tra(path: files.PathLike) -> bool:
+    return Path(path).name.lower().removesuffix(".gz").endswith(".tra")
+
+
+def write_order(out: files.PathLike, rows: Rows, ordering: Ordering) -> None:
+    """Writes MEGAlib's `.tra`, or each row in its place with its own columns, its `order` and its event's figures."""
+    if _is_tra(out):
         write_tra(out, rows.sites, ordering)
     else:
         tables.write_table(out, _with_order(rows, ordering))
-    return ordering

@@ -5,14 +5,17 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
 
+from gammatpc_jax.io.sites import check_order_name, read_rows, write_order
 from gammatpc_jax.sites import Ordering, Sites
 from gammatpc_jax.telescope import beam, classic, pairs
+from gammatpc_jax.telescope.directions import concentration_of
 from gammatpc_jax.telescope.likelihood import Assumptions, Energy
-from trackjax import ragged
+from trackjax import files, ragged
 from trackjax.errors import InputError
 
 METHODS = ("likelihood", "classic")
@@ -99,12 +102,9 @@ def _by_classic_score(sites: Sites, max_sites: int, keep_ambiguous: bool) -> Ord
 
 
 def _concentration(sites: Sites) -> np.ndarray:
-    """Returns the von Mises-Fisher concentration that puts 68.3% within each cone; next to none with no direction."""
     assert sites.direction is not None
-    grid = np.geomspace(1e-3, 200.0, 200)  # Bound electrons' own motion blurs a direction by some degrees at least.
-    cones_deg = np.degrees(np.arccos(1 + np.log1p(0.683 * np.expm1(-2 * grid)) / grid))
     cone68_deg = np.full(len(sites.direction), 60.0) if sites.cone68_deg is None else sites.cone68_deg
-    return np.interp(np.where(sites.direction.any(axis=1), cone68_deg, 180), cones_deg[::-1], grid[::-1])
+    return concentration_of(np.where(sites.direction.any(axis=1), cone68_deg, 180))
 
 
 def _coarsened(sites: Sites, most: int) -> tuple[Sites, np.ndarray]:
@@ -174,3 +174,13 @@ def _by_likelihood(sites: Sites, width: int, assumed: Assumptions) -> Ordering:
         ordering.scores[events] = found.scores.T
     ordering.order[np.lexsort((place[merged_into], owner))] = np.arange(len(owner)) - sites.offsets[owner]
     return ordering._replace(probability=ordering.probability / (1 + pairs.pair_odds(sites)))
+
+
+def sequence_file(path: files.PathLike, out: files.PathLike, *, check_units: bool = True, **options: Any) -> Ordering:
+    """Orders a file's sites, with the `options` of `sequence`, and writes a table or MEGAlib's `.tra`."""
+    files.refuse_overwriting(inputs=[path], outputs=[out])
+    check_order_name(out)
+    rows = read_rows(path, check_units)
+    ordering = sequence(rows.sites, **options)
+    write_order(out, rows, ordering)
+    return ordering

@@ -12,13 +12,13 @@ from scipy import integrate
 
 from gammatpc_jax.cli.verbs import command
 from gammatpc_jax.io.megalib import read_megalib
-from gammatpc_jax.io.sites import read_sites, sequence_file
+from gammatpc_jax.io.sites import read_sites
 from gammatpc_jax.sites import Sites, default_sigma_keV
 from gammatpc_jax.telescope import likelihood as terms
 from gammatpc_jax.telescope.cross_sections import attenuation_per_mm
 from gammatpc_jax.telescope.photons import Source, simulate_photons
 from gammatpc_jax.telescope.scattering import PAIR
-from gammatpc_jax.telescope.sequencing import sequence
+from gammatpc_jax.telescope.sequencing import sequence, sequence_file
 from trackjax import ragged
 from trackjax.errors import InputError
 
