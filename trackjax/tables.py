@@ -19,7 +19,7 @@ from trackjax.files import PathLike, atomic_output
 
 MAX_UNPACKED_BYTES = 4 * 2**30
 _BLOCK_BYTES = 2**24
-_ROWS_PER_WRITE = 2**16
+_ROWS_PER_WRITE = 2**14
 _HEADER_SEARCH_BYTES = 2**16
 _SEPARATORS = ",;\t|"
 _LINE = "\0line"  # No header cell can take this name.
