@@ -176,6 +176,7 @@ def _read_chunk(key: jax.Array, tracks: Tracks, head_mm: np.ndarray, detector: D
 
 
 def _checked_drifts_mm(tracks: Tracks, drift_mm: ArrayLike, detector: Detector) -> np.ndarray:
+    detector.check()
     tracks.check()
     drifts_mm = np.asarray(drift_mm, float)
     if drifts_mm.shape not in ((), (len(tracks),)):
