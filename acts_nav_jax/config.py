@@ -111,7 +111,7 @@ def get_config() -> ConfigDict:
     data.test_tracks = 20_000
     data.soft_fraction = placeholder(float)  # The share of training tracks that is flat in log pT.
     data.network_fraction = 0.25  # Of tracks from a file, the share that trains a parabola's network, not its graph.
-    data.graph_from = "training_tracks"  # Or all_tracks, as in the paper: `run` then scores with no edge missing.
+    data.graph_from = "training_tracks"  # Or all_tracks, as in the paper: `run` then adds its test tracks to the graph.
 
     config.model = _model()
     config.embedding = embedding = ConfigDict()  # If it is pre-trained.

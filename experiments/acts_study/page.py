@@ -38,7 +38,7 @@ def _budget_row(name: str, result: Result, steps: int) -> dict[str, Any]:
         "layers": f"{model.layers} x {model.units}" if model.layers else "-",
         "optimiser": train.optimizer or "-",
         "steps seen, millions": round(seen / 1e6, 1),
-        "epochs": round(seen / steps, 1),
+        "epochs": round(seen / steps / (result.settings.data.network_fraction if model.kind == "parabola" else 1), 1),
         "CPU-minutes": round(result.cpu_s / 60, 1),
     }
 

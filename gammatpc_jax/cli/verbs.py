@@ -190,7 +190,9 @@ def sequence(
     out: Annotated[Path, "the same rows with their order: .csv or .csv.gz; or MEGAlib's .tra or .tra.gz"],
     method: Annotated[str, "likelihood, or classic for revan's score"] = "likelihood",
     beam_width: Annotated[int, "likelihood: paths kept for each pair of sites; a power of two"] = 4,
-    threshold_keV: Annotated[float, "likelihood: the least deposit that the detector sees"] = 0.0,
+    threshold_keV: Annotated[
+        float | None, "likelihood: the least deposit seen; 40 after `predict --split`, else 0"
+    ] = None,
     wall_mm: Annotated[float, "likelihood: a typical path out of the argon; inf if no photon escapes"] = 300.0,
     max_sites: Annotated[int, "classic: events with more are rejected"] = 5,
     keep_ambiguous: Annotated[bool, "classic: order the two-site events that could be either way"] = False,

@@ -32,6 +32,11 @@ class Rows:
     event_of_row: np.ndarray  # `[rows]`, an index into the events.
     row_of_site: np.ndarray  # `[sites]`
 
+    @property
+    def from_pixels(self) -> bool:
+        """Whether `predict` wrote them."""
+        return {"status", "cone68_deg", "sigma_keV"} <= self.own_columns.keys()
+
 
 def _columns_of(event: np.ndarray, fields: dict[str, Any]) -> dict[str, np.ndarray]:
     table = {"event": event}

@@ -29,6 +29,7 @@ _KIND, _VERSION, _FILE_NAME = "gammatpc model", 1, "model.h5"
 _CHUNK_LIMIT = streams.Limit(items=2**13, rows=2**21)
 _EMPTY_WIDTH_MM = 1000.0  # An event with no voxel could be anywhere in a telescope.
 _JITTERS_BORNE = 2.2  # The default jitter of 5% then allows 10% either way.
+_MOST_NOISE_THRESHOLDS = 10  # No group of noise voxels holds this much charge.
 _ENERGY_MARGIN = 1.15  # The measured energy of an event at the edge of the training range scatters about it.
 
 
@@ -146,7 +147,8 @@ class Model:
         (lowest_keV, highest_keV), drifts_mm = spans
         # The track's brightest voxel, which gives `drift_mm`, can be a track's length from its head; noise, a window's.
         drift_mm, is_lost = clusters.origin_mm[:, 2], (lost > NO_SIGNAL_CHANCE) | (charge_e < self.detector.threshold_e)
-        slack_mm = 1 + energy_keV / 500 + is_lost * self.detector.noise_window_voxels * self.detector.pitch_mm
+        may_be_noise = is_lost & (charge_e < _MOST_NOISE_THRESHOLDS * self.detector.threshold_e)
+        slack_mm = 1 + energy_keV / 500 + may_be_noise * self.detector.noise_window_voxels * self.detector.pitch_mm
         reasons = {
             "empty": np.diff(clusters.offsets) == 0,
             "drift_out_of_range": (drift_mm < drifts_mm[0] - slack_mm) | (drift_mm > drifts_mm[-1] + slack_mm),

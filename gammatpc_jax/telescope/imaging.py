@@ -17,16 +17,16 @@ from trackjax.errors import InputError
 
 MAX_CONES = 100_000  # The response takes 20 kB for each.
 _CELLS_ACROSS_A_FACE, _SPLITS, _CELLS_SPLIT = 24, 3, 120
-_DOPPLER_DEG = 0.5  # The scale of the ARM with no error of measurement.
+_DOPPLER_DEG = 0.5  # The scale of the ARM at 1 MeV with no error of measurement.
 _WRONG_DIRECTIONS = 0.15  # The share of electrons whose direction says nothing, whatever their cone.
 _STRAY_CONES = 0.05
-_SOURCE_RADIUS_DEG, _FAINTEST_SOURCE = 2.0, 0.1
+_LEAST_RADIUS_DEG, _FAINTEST_SOURCE = 2.0, 0.1
 
 
 class Peak(NamedTuple):
     zenith_deg: float
     azimuth_deg: float
-    events: float  # Within `_SOURCE_RADIUS_DEG`.
+    events: float  # Within the image's `source_radius_deg`.
 
 
 def angles_deg(direction: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -39,6 +39,7 @@ class SkyImage(NamedTuple):
     direction: np.ndarray  # `[cells, 3]`, of their middles.
     area_deg2: np.ndarray
     events: np.ndarray  # How many of the cones each cell explains.
+    source_radius_deg: float  # What lies within it counts as one source.
 
     def per_deg2_at(self, direction: np.ndarray) -> np.ndarray:
         return (self.events / self.area_deg2)[KDTree(self.direction).query(direction)[1]]
@@ -47,15 +48,16 @@ class SkyImage(NamedTuple):
         """Returns the points that hold a tenth of the brightest one's events and 1% of all, brightest first."""
         peaks: list[Peak] = []
         tree, left = KDTree(self.direction), self.events.copy()
-        around = tree.query_ball_point(self.direction, np.radians(_SOURCE_RADIUS_DEG))
         while True:
-            cells = around[np.argmax(left / self.area_deg2)]
+            cells = tree.query_ball_point(
+                self.direction[np.argmax(left / self.area_deg2)], np.radians(self.source_radius_deg)
+            )
             events, middle = left[cells].sum(), left[cells] @ self.direction[cells]
             if events < max(0.01 * self.events.sum(), _FAINTEST_SOURCE * max([p.events for p in peaks], default=0), 1):
                 return sorted(peaks, key=lambda peak: -peak.events)
             middle /= np.linalg.norm(middle)
             peaks.append(Peak(*map(float, (*angles_deg(middle), events))))
-            left[tree.query_ball_point(middle, np.radians(1.5 * _SOURCE_RADIUS_DEG))], left[cells] = 0, 0
+            left[tree.query_ball_point(middle, np.radians(1.5 * self.source_radius_deg))], left[cells] = 0, 0
 
 
 class _Cells(NamedTuple):
@@ -106,7 +108,7 @@ def _arcs(cones: Cones, use_directions: bool) -> _Arcs:
     towards = (
         -cones.across(cones.electron) * (use_directions * concentration_of(cones.electron_cone68_deg) * sine)[:, None]
     )
-    variance = np.radians(cones.sigma_deg) ** 2 + np.radians(_DOPPLER_DEG) ** 2
+    variance = np.radians(cones.sigma_deg) ** 2 + np.radians(_DOPPLER_DEG * (1000 / before_keV.clip(50)) ** 0.85) ** 2
     values = cones.axis, angle, variance, towards, cones.probability * (1 - _STRAY_CONES)
     return _Arcs(*(jnp.asarray(array, jnp.float32) for array in values))
 
@@ -148,4 +150,5 @@ def sky_image(cones: Cones, *, iterations: int = 25, use_directions: bool = True
             events = events[parent] / np.bincount(parent)[parent]
         direction, area_sr = cells.on_the_sky()
         events = np.asarray(maximise(arcs, *map(np.float32, (direction.T, cells.side, events)), iterations))
-    return SkyImage(direction, area_sr * np.degrees(1) ** 2, events)
+    radius_deg = max(_LEAST_RADIUS_DEG, np.degrees(np.sqrt(np.median(arcs.variance))))
+    return SkyImage(direction, area_sr * np.degrees(1) ** 2, events, float(radius_deg))

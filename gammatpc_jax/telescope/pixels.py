@@ -93,6 +93,8 @@ def through_the_network(
     """Returns where the energy went, and what the pixels saw of it. A pair counts as one electron."""
     transport_key, readout_key = jax.random.split(key)
     sites = true_deposits(interactions)
+    if not len(sites.photon):
+        return sites, Spots(sites.photon, sites.xyz_mm, sites.xyz_mm, sites.xyz_mm, sites.energy_keV)
     tracks = electron_tracks(
         transport_key, sites.energy_keV, interactions.direction * _TO_DRIFT, model.config.data.step_mm
     )

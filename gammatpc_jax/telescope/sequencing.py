@@ -18,6 +18,7 @@ from gammatpc_jax.telescope.likelihood import Assumptions, Energy
 from trackjax import files, ragged
 from trackjax.errors import InputError
 
+_PIXEL_THRESHOLD_KEV = 40.0  # About what the default pixels find half the time, over a cell's drifts.
 METHODS = ("likelihood", "classic")
 _CAPACITIES = (2, 8, 11, 16)  # Each takes 0.4 s to trace and load, even from a warm cache.
 _EVENTS_PER_BLOCK = 32  # With fewer, XLA's loops over them stay scalar.
@@ -176,11 +177,20 @@ def _by_likelihood(sites: Sites, width: int, assumed: Assumptions) -> Ordering:
     return ordering._replace(probability=ordering.probability / (1 + pairs.pair_odds(sites)))
 
 
-def sequence_file(path: files.PathLike, out: files.PathLike, *, check_units: bool = True, **options: Any) -> Ordering:
+def sequence_file(
+    path: files.PathLike,
+    out: files.PathLike,
+    *,
+    check_units: bool = True,
+    threshold_keV: float | None = None,
+    **options: Any,
+) -> Ordering:
     """Orders a file's sites, with the `options` of `sequence`, and writes a table or MEGAlib's `.tra`."""
     files.refuse_overwriting(inputs=[path], outputs=[out])
     check_order_name(out)
     rows = read_rows(path, check_units)
-    ordering = sequence(rows.sites, **options)
+    if threshold_keV is None:
+        threshold_keV = _PIXEL_THRESHOLD_KEV if rows.from_pixels else 0.0
+    ordering = sequence(rows.sites, threshold_keV=threshold_keV, **options)
     write_order(out, rows, ordering)
     return ordering

@@ -12,7 +12,7 @@ LEAST_EVENTS = 50
 
 
 class Fit(NamedTuple):
-    """A Voigt profile, in counts per bin. The widths are NaN if there was too little to fit."""
+    """A Voigt profile, in counts per bin. All is NaN with too few events, or a peak wider than the range."""
 
     fwhm_deg: float
     fwhm_error_deg: float
@@ -23,6 +23,9 @@ class Fit(NamedTuple):
 
     def counts_at(self, arm_deg: np.ndarray) -> np.ndarray:
         return _profile(arm_deg, *self[2:])
+
+
+_NO_FIT = Fit(*[np.nan] * 6)
 
 
 def _profile(arm_deg: np.ndarray, area: float, centre_deg: float, gamma_deg: float, sigma_deg: float = 0) -> np.ndarray:
@@ -42,7 +45,7 @@ def histogram(arm_deg: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _fit(arm_deg: np.ndarray, first_widths: Callable[[float], list[float]]) -> Fit:
     counts, edges_deg = histogram(arm_deg)
     if counts.sum() < LEAST_EVENTS:
-        return Fit(*[np.nan] * 6)
+        return _NO_FIT
     middles_deg, typical_deg = (edges_deg[1:] + edges_deg[:-1]) / 2, np.median(np.abs(arm_deg).clip(0, FIT_RANGE_DEG))
     first = [counts.sum() * np.diff(edges_deg)[0], 0.0, *first_widths(typical_deg + 0.05)]
     # Unweighted, as is usual, so that the peak decides the width and not the tails.
@@ -51,7 +54,7 @@ def _fit(arm_deg: np.ndarray, first_widths: Callable[[float], list[float]]) -> F
     widths_deg = found.x[2:]
     slopes = optimize.approx_fprime(widths_deg, lambda widths: _fwhm_deg(*widths)) @ by_count
     values = [_fwhm_deg(*widths_deg), np.sqrt(slopes**2 @ counts), *found.x[:2], *np.abs(widths_deg), 0.0]
-    return Fit(*map(float, values[:6]))
+    return Fit(*map(float, values[:6])) if values[0] < 2 * FIT_RANGE_DEG else _NO_FIT
 
 
 def lorentz_fit(arm_deg: np.ndarray) -> Fit:

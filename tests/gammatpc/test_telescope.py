@@ -182,6 +182,21 @@ def test_split_finds_each_site_with_honest_errors_and_no_noise(model):
     assert (heads.status[near[:, 2]] == "centroid").mean() > 0.8
 
 
+def test_a_bright_track_at_the_anode_is_a_site_with_an_error_of_its_own_length(model):
+    voxels, truth_mm = photon_voxels([600.0], [[0, 0, 0]], 200, 1.5)
+    heads = model.predict(voxels, split=True)
+    heads = heads.select(np.unique(heads.event, return_index=True)[1])
+    assert heads.has_signal.all() and (heads.status == "centroid").any() and np.median(heads.radius68_mm) < 1.2
+    assert (np.linalg.norm(heads.head_mm - truth_mm[:, 0], axis=1) < heads.radius95_mm).mean() > 0.8
+    assert (model.predict(voxels).status == "drift_out_of_range").mean() > 0.95
+
+
+def test_photons_that_pass_through_have_no_sites(model):
+    photons = lib.simulate_photons(KEY, lib.Source(1000, 0, 0), 200)
+    passed = photons.select(np.flatnonzero(np.diff(photons.offsets) == 0))
+    assert lib.measure_sites(KEY, passed, model).sites.offsets.tolist() == [0] * (len(passed) + 1) != [0]
+
+
 def test_split_rows_go_to_sequence_as_they_are(tmp_path):
     voxels, _ = photon_voxels([400.0, 250, 150], [[0, 0, 0], [60, 5, 0], [60, 90, 0]], 20, 40.0)
     lone = lib.Voxels(
