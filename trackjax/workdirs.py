@@ -18,13 +18,19 @@ from trackjax import files, hosts
 from trackjax.errors import InputError
 
 RUN_VERSION = 1
-_OUTPUTS = ("model.h5", "checkpoints", "history.csv", "metrics.json", "report.html")
+MODEL_FILE = "model.h5"
+_OUTPUTS = (MODEL_FILE, "checkpoints", "history.csv", "metrics.json", "report.html")
 # A run that left only these, or hidden files, or half a checkpoint, has nothing to lose.
 _BOOKKEEPING = (".*", "config.json", "point.json", "history.csv", "events.out.tfevents.*", "*.orbax-checkpoint-tmp*")
 _MAY_CHANGE = ("calibration.", "evaluation.", "telescope.", "train.checkpoint_every_s")  # None changes the weights.
 _LIBRARIES = ("trackjax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 _kept_locks: contextvars.ContextVar[dict[Path, filelock.BaseFileLock]] = contextvars.ContextVar("kept_locks")
+
+
+def model_file(model: files.PathLike) -> Path:
+    """Returns the file of a model that is given by its folder or by the file itself."""
+    return Path(model) if Path(model).is_file() else Path(model, MODEL_FILE)
 
 
 def digest(arrays: Iterable[np.ndarray]) -> str:

@@ -14,11 +14,10 @@ from acts_nav_jax.navigators.network import NetworkRanker
 from acts_nav_jax.navigators.paper import Embedding, ScoreRanker, TargetRanker
 from acts_nav_jax.navigators.recurrent import RecurrentRanker
 from acts_nav_jax.propagation.fields import Field, describe_field, same_field
-from trackjax import files
+from trackjax import files, workdirs
 from trackjax.errors import InputError
 
-MODEL_FILE = "model.h5"
-SHIPPED_MODEL = Path(__file__).parents[1] / "data" / MODEL_FILE
+SHIPPED_MODEL = Path(__file__).parents[1] / "data" / workdirs.MODEL_FILE
 _FORMAT: dict[str, Any] = {"kind": "tracker navigator", "version": 2}
 # Each is a dataclass of a graph and more arrays, in nested dicts or an `Embedding`.
 RANKERS: dict[str, Any] = {
@@ -37,7 +36,7 @@ def kind_of(ranker: Ranker) -> str | None:
 def save_model(folder: Path, geometry: Geometry, field: Field, ranker: Any, *, config: dict[str, Any]) -> None:
     arrays = {"geometry": geometry_arrays(geometry), "field": field_arrays(field)} | dataclasses.asdict(ranker)
     metadata = {"config": config, "ranker": kind_of(ranker)}
-    files.write_arrays(folder / MODEL_FILE, arrays, **_FORMAT, metadata=metadata, compress=True)
+    files.write_arrays(folder / workdirs.MODEL_FILE, arrays, **_FORMAT, metadata=metadata, compress=True)
 
 
 def _ranker_from(path: Path, arrays: dict[str, Any], metadata: dict[str, Any]) -> Ranker:
@@ -53,8 +52,7 @@ def _ranker_from(path: Path, arrays: dict[str, Any], metadata: dict[str, Any]) -
 
 def model_file(model: files.PathLike | None) -> Path:
     """Returns the file of a model given by its folder, by the file itself, or as None for the shipped one."""
-    path = Path(model or SHIPPED_MODEL)
-    return path / MODEL_FILE if path.is_dir() else path
+    return workdirs.model_file(model or SHIPPED_MODEL)
 
 
 def training_config(model: files.PathLike | None) -> dict[str, Any]:

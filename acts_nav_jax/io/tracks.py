@@ -20,6 +20,9 @@ _FORMAT: dict[str, Any] = {"kind": "tracker tracks", "version": 1}
 _START = tuple(f"start_{name}" for name in Particles._fields)
 _HITS = Hits._fields[:5]
 _PARTICLE_COLUMNS = dict.fromkeys(("vx", "vy", "vz", "px", "py", "pz", "q"), float)
+_MASS = {"m": float}  # Only a sign of the unit.
+_MASSES_MEV = (105.658, 139.570, 493.677, 938.272)  # Of the muon, pion, kaon and proton.
+_MOST_USUAL_GEV = 14_000.0
 _BARCODE = dict.fromkeys(
     ("particle_id", *(f"particle_id_{part}" for part in ("pv", "sv", "part", "gen", "subpart"))), int
 )
@@ -121,11 +124,21 @@ def particle_chunks(path: files.PathLike, limit: streams.Limit) -> Iterator[Part
                 yield _starts(arrays, span.items.start)
         return
     first_track = 0
-    for chunk in tables.table_chunks(path, _PARTICLE_COLUMNS):
-        table = chunk.columns(_PARTICLE_COLUMNS)
+    for chunk in tables.table_chunks(path, _PARTICLE_COLUMNS, _MASS):
+        table = chunk.columns(_PARTICLE_COLUMNS | _MASS)
         if len(table["q"]):
+            _check_gev(path, table)
             yield _particles(_vectors(table, "v"), _vectors(table, "p"), table["q"], first_track)
         first_track += len(table["q"])
+
+
+def _check_gev(path: files.PathLike, table: dict[str, np.ndarray]) -> None:
+    """A few rows, or rows of one momentum, may be stiff on purpose."""
+    momenta = np.linalg.norm(_vectors(table, "p"), axis=1)[table["q"] != 0]
+    if len(momenta) >= 5 and np.median(momenta) > _MOST_USUAL_GEV and momenta.max() > 1.01 * momenta.min():
+        raise InputError(f"{path}: the median momentum is {np.median(momenta):,.0f} GeV; is the file in MeV?")
+    if np.isclose(table.get("m", np.zeros(1))[:, None], _MASSES_MEV, rtol=1e-3).any():
+        raise InputError(f"{path}: the masses in m are in MeV; give momenta in GeV, and masses too or none")
 
 
 def read_particles(path: files.PathLike) -> Particles:
@@ -135,7 +148,8 @@ def read_particles(path: files.PathLike) -> Particles:
 
 def read_acts_event(hits_path: files.PathLike, particles_path: files.PathLike) -> Tracks:
     """Joins ACTS' hits and particles CSVs of one event on the particles' barcodes."""
-    particles = tables.read_table(particles_path, _PARTICLE_COLUMNS, _BARCODE)
+    particles = tables.read_table(particles_path, _PARTICLE_COLUMNS, _BARCODE | _MASS)
+    _check_gev(particles_path, particles)
     columns = {"geometry_id": int} | dict.fromkeys(("tx", "ty", "tz", "tpx", "tpy", "tpz", "index"), float)
     hits = tables.read_table(hits_path, columns, _BARCODE | {"tt": float}, may_be_empty=True)
     if not (parts := [name for name in _BARCODE if name in particles and name in hits]):

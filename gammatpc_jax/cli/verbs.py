@@ -10,7 +10,7 @@ from trackjax.errors import InputError
 
 command = Command(
     "gammatpc",
-    "Simulates electron tracks in liquid argon, and finds each one's head and direction.",
+    "Finds the heads and directions of electron tracks in liquid argon, and the pointing of a telescope.",
     default_config=Path(__file__).parents[1] / "config.py",
 )
 

@@ -16,6 +16,7 @@ _KIND, _VERSION = "gammatpc tracks", 1
 _REQUIRED = ("offsets", "xyz_mm", "edep_keV", "from_photon", "energy_keV", "direction")
 _PER_TRACK = [field.name for field in dataclasses.fields(Tracks) if field.name not in ("offsets", *DEPOSIT_FIELDS)]
 _FARTHEST_FIRST_DEPOSIT_MM = 1.0
+_REACH_AT_1_MEV_MM = 2.3
 
 
 @contextlib.contextmanager
@@ -46,7 +47,7 @@ def track_chunks(path: files.PathLike, limit: streams.Limit) -> Iterator[tuple[T
     for tracks, span in (_penelope_chunks if is_penelope else _hdf5_chunks)(path, limit):
         with streams.naming(path):
             tracks.check(span.items.start, span.rows.start)
-            _check_heads_at_origin(tracks, span.items.start)
+            _check_lengths(tracks, span.items.start)
             so_far_keV += tracks.edep_keV.sum(dtype=float), tracks.energy_keV.sum(dtype=float)
             if tracks.electrons is None:
                 _check_units(*so_far_keV)
@@ -69,8 +70,8 @@ def _check_units(deposited_keV: float, stated_keV: float) -> None:
         raise InputError(f"edep_keV adds up to {deposited_keV:g} and energy_keV to {stated_keV:g}; give both in keV")
 
 
-def _check_heads_at_origin(tracks: Tracks, first_track: int) -> None:
-    """Tracks stored in a detector's frame would get a wrong truth, and train a wrong model, without a sign."""
+def _check_lengths(tracks: Tracks, first_track: int) -> None:
+    """Tracks stored in a detector's frame, or in another unit, would train a wrong model without a sign."""
     squared_mm2 = np.einsum("ij,ij->i", tracks.xyz_mm, tracks.xyz_mm, dtype=np.result_type(tracks.xyz_mm, np.float32))
     if not (counts := np.diff(tracks.offsets)).all():
         raise InputError(f"track {first_track + counts.argmin()} has no deposits")
@@ -79,4 +80,11 @@ def _check_heads_at_origin(tracks: Tracks, first_track: int) -> None:
         raise InputError(
             f"track {first_track + far.argmax()} comes no nearer than {nearest_mm[far][0]:.3g} mm to the origin, "
             "where its head must be; subtract each head's position, and give lengths in mm"
+        )
+    telling = (tracks.energy_keV >= 100) & (counts >= 5)
+    reach_mm = np.sqrt(np.maximum.reduceat(squared_mm2, tracks.offsets[:-1]))[telling]
+    usual_mm = _REACH_AT_1_MEV_MM * (tracks.energy_keV[telling] / 1000) ** 1.3
+    if telling.sum() >= 3 and (share := np.median(reach_mm / usual_mm)) < 0.25:
+        raise InputError(
+            f"the tracks are {share:.2g} times as long as is usual in argon; is xyz_mm in cm or in metres?"
         )

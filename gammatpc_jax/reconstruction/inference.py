@@ -25,7 +25,7 @@ from trackjax.errors import InputError
 
 SHIPPED_MODEL = Path(__file__).parents[1] / "data"
 
-_KIND, _VERSION, _FILE_NAME = "gammatpc model", 1, "model.h5"
+_KIND, _VERSION = "gammatpc model", 1
 _CHUNK_LIMIT = streams.Limit(items=2**13, rows=2**21)
 _EMPTY_WIDTH_MM = 1000.0  # An event with no voxel could be anywhere in a telescope.
 _JITTERS_BORNE = 2.2  # The default jitter of 5% then allows 10% either way.
@@ -60,7 +60,7 @@ class Model:
         ranges = {"energy_range_keV": self.energy_range_keV, "drift_range_mm": self.drift_range_mm}
         arrays = self.variables | ({"calibration": self.calibration._asdict()} if self.calibration else {})
         metadata = {"config": self.config.to_dict()} | ranges
-        files.write_arrays(Path(folder, _FILE_NAME), arrays, kind=_KIND, version=_VERSION, metadata=metadata)
+        files.write_arrays(Path(folder, workdirs.MODEL_FILE), arrays, kind=_KIND, version=_VERSION, metadata=metadata)
 
     def has_weights_of(self, other: "Model") -> bool:
         ours, theirs = (workdirs.digest(jax.tree.leaves(model.variables)) for model in (self, other))
@@ -169,8 +169,7 @@ def _in_millimetres(mixture: Mixture, origin_mm: np.ndarray, scale_mm: np.ndarra
 
 def model_path(folder: files.PathLike | None = None) -> Path:
     """Returns the file that `load_model` reads."""
-    path = Path(folder or SHIPPED_MODEL)
-    return path if path.is_file() else path / _FILE_NAME
+    return workdirs.model_file(folder or SHIPPED_MODEL)
 
 
 def load_model(folder: files.PathLike | None = None) -> Model:

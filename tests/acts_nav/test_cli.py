@@ -188,3 +188,11 @@ def test_help_imports_no_jax():
     assert (
         "Example:" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     )
+
+
+@pytest.mark.parametrize(("max_gev", "mass"), [(300.0, {}), (1.0, {"m": np.full(50, 105.6583755)})])
+def test_momenta_in_mev_are_refused(tmp_path, max_gev, mass):
+    position, direction, qop = detectors.particles(0, 50, min_gev=max_gev / 10, max_gev=max_gev)
+    assert len(nav.read_particles(write_particles(tmp_path / "gev.csv", position, direction, qop)).qop) == 50
+    with pytest.raises(InputError, match="in MeV"):
+        nav.read_particles(write_particles(tmp_path / "mev.csv", position, direction, qop / 1000, **mass))

@@ -68,6 +68,7 @@ def test_no_verb_loses_a_model_its_calibration_or_a_runs_results(capsys):
     gammatpc("simulate --energy_keV=300 --tracks=30 --out=tracks.h5")
     gammatpc("readout tracks.h5 --out=voxels.h5")
     assert gammatpc(f"train --workdir=run {SMOKE} --config.calibration.events=500") == 0
+    assert gammatpc(f"run --workdir=run {SMOKE} --config.calibration.events=500") == 0
     assert gammatpc("evaluate voxels.h5 --workdir=run") == 0
     assert gammatpc("evaluate voxels.h5 --model=run --out=run/model.h5") == 1
     assert gammatpc("calibrate voxels.h5 --out=run") == 1

@@ -118,3 +118,13 @@ def test_deposits_in_mev_are_refused(tmp_path, tracks):
     write_tracks(tmp_path / "t.h5", dataclasses.replace(tracks, edep_keV=tracks.edep_keV / 1000))
     with pytest.raises(InputError, match="give both in keV"):
         read_tracks(tmp_path / "t.h5")
+
+
+@pytest.mark.parametrize("energy_keV", [100.0, 3000.0])
+def test_tracks_in_centimetres_are_refused(tmp_path, energy_keV):
+    tracks = simulate_tracks(jax.random.key(0), np.full(9, energy_keV))
+    write_tracks(tmp_path / "mm.h5", tracks)
+    assert len(read_tracks(tmp_path / "mm.h5")) == 9
+    write_tracks(tmp_path / "cm.h5", dataclasses.replace(tracks, xyz_mm=tracks.xyz_mm / 10))
+    with pytest.raises(InputError, match="in cm or in metres"):
+        read_tracks(tmp_path / "cm.h5")
