@@ -2,7 +2,7 @@
 
     gammatpc sweep --config=configs/gammatpc_design_sweep.py[:VARIANT] --workdir=runs/design
 
-    (none)  each setting in turn about the paper's detector, at about two CPU-minutes a point
+    (none)  each setting in turn about the paper's detector, at about a CPU-minute a point
     grid    every combination, with ten times the training and the photons, for a cluster
 
 Each point tunes the shipped model to its detector, tests it on 1 MeV electrons half a cell from the anode, and measures
@@ -16,6 +16,7 @@ from gammatpc_jax import config as defaults
 from trackjax.errors import InputError
 from trackjax.sweeps import Figures, Point, Sweep, grid
 
+_ERRORS = ("median_head_error_mm", "median_direction_error_deg")
 _VALUES = {
     "detector.pitch_mm": [0.25, 0.5, 1.0],
     "telescope.volume.cell_drift_mm": [87.5, 175.0, 350.0],
@@ -43,8 +44,8 @@ def _measure(point: Point) -> Figures:
     config.evaluation.drifts_mm = (longest_mm / 2,)
     electrons = point.run("run", config=config, start=gammatpc_jax.model_path())
     photons = point.run("telescope", config=config, model=point.folder, workdir=point.folder / "telescope")
-    figures = {}
-    for name in ("median_head_error_mm", "median_direction_error_deg"):
+    figures: dict[str, float | None] = {}
+    for name in _ERRORS:
         figures |= {name: electrons[f"overall.{name}"], f"{name}_sigma": electrons[f"overall.errors.{name}"]}
     arm = f"measurements.{config.telescope.measurements[0]}.line."
     return figures | {
@@ -57,4 +58,4 @@ def _measure(point: Point) -> Figures:
 def get_sweep(variant: str = "") -> Sweep:
     middle = {name: values[1] for name, values in _VALUES.items()}
     in_turn = [middle | {name: value} for name, values in _VALUES.items() for value in values[::2]]
-    return Sweep(grid(_VALUES) if variant else [middle, *in_turn], _measure)
+    return Sweep(grid(_VALUES) if variant else [middle, *in_turn], _measure, [*_ERRORS, "arm_fwhm_deg"])

@@ -8,16 +8,14 @@ whole process. A call is cold the first time in a process, with no kernels on di
 
 import functools
 import json
-import multiprocessing
 import os
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from subprocess import DEVNULL, PIPE, CalledProcessError, Popen
 from typing import Any
 
 from absl import app, flags
@@ -32,6 +30,12 @@ _ONLY = flags.DEFINE_string("only", "", "a regular expression for the names of t
 _OUT = flags.DEFINE_string("out", None, "also writes the table as CSV")
 _CALL = flags.DEFINE_string("call", None, "internal: times one call in this process, on the inputs in this folder")
 
+# A process's peak memory starts from its parent's, so each job's parent is this small program.
+_WATCHER = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss)"""
+
 
 @functools.cache
 def _peer_rate(name: str | None) -> float | None:
@@ -44,15 +48,16 @@ def _peer_rate(name: str | None) -> float | None:
 
 
 def _process(words: list[str], folder: Path) -> tuple[float, float, str]:
-    """Returns a process's CPU-seconds, peak megabytes and output."""
+    """Returns a process's CPU-seconds, peak megabytes and last line of output."""
     shutil.rmtree(folder / "out", ignore_errors=True)
     paths = {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled"), "PYTHONPATH": str(Path(__file__).parents[2])}
-    with Popen(words, cwd=folder, env=os.environ | paths, stdout=PIPE, stderr=DEVNULL, text=True) as process:
-        output = process.stdout.read() if process.stdout else ""
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise CalledProcessError(status, words)
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, output
+    words = [sys.executable, "-S", "-c", _WATCHER, *words]
+    done = subprocess.run(words, cwd=folder, env=os.environ | paths, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(words[4:])} failed:\n{done.stderr[-2000:]}")
+    *output, usage = done.stdout.splitlines()
+    cpu_s, peak_kb = map(float, usage.split())
+    return cpu_s, peak_kb / 1024, output[-1] if output else ""
 
 
 def _time_call(name: str, folder: Path, items: int) -> None:
@@ -88,15 +93,11 @@ def main(_: list[str]) -> None:
     if _CALL.value:
         return _time_call(_ONLY.value, Path(_CALL.value), sizes[0])
     rows = []
-    # A child's peak memory starts from its parent's, so the inputs are made in another process.
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as maker,
-    ):
+    with tempfile.TemporaryDirectory() as scratch:
         for name in filter(re.compile(_ONLY.value).search, VERBS | CALLS):
-            for items in sizes if name in CALLS or VERBS[name].sized else sizes[:1]:
+            for items in sizes if name in CALLS or VERBS[name].sized else [1]:
                 (folder := Path(scratch, str(items))).mkdir(exist_ok=True)
-                maker.submit(prepare, name, folder, items).result()
+                prepare(name, folder, items)
                 rows.append(_row(name, folder, items))
                 print(*rows[-1].values(), file=sys.stderr, flush=True)
     if not rows:

@@ -1,6 +1,7 @@
 """Site finding: cuts a photon's voxels into its electrons' tracks, and measures those too faint for a network."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -85,7 +86,7 @@ def as_sites(heads: Heads, tracks: Voxels, detector: Detector) -> Heads:
     sigma_keV = (np.sqrt(keV_per_e**2 * unseen_e2 + relative_keV**2) * (sizes > 0)).astype(np.float32)
 
     status = np.select([plain, is_noise & (sizes > 0)], ["centroid", "no_signal"], heads.status)
-    fields = vars(heads) | {"energy_keV": energy_keV, "sigma_keV": sigma_keV, "status": status}
+    fields: dict[str, Any] = vars(heads) | {"energy_keV": energy_keV, "sigma_keV": sigma_keV, "status": status}
     own = {"head_mm": centroid_mm, "sigma_mm": sigma_mm, "half_width95_mm": 1.96 * sigma_mm}
     own |= dict(zip(("radius68_mm", "radius95_mm"), radii_mm, strict=True))
     own |= dict(zip(("cone68_deg", "cone95_deg"), _ISOTROPIC_CONES_DEG, strict=True))

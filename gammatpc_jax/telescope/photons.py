@@ -28,7 +28,7 @@ __all__ = ["COMPTON", "PAIR", "PHOTO", "Interactions", "Source", "follow_photons
 
 ENERGY_RANGE_KEV = (100.0, 3000.0)
 
-_LANES = 4096
+_LANES, _FEW_LANES = 4096, 512  # Idle lanes cost as much as busy ones.
 _PHOTONS_PER_CHUNK = 2**17
 _PER_SITE = ("xyz_mm", "energy_keV", "process", "direction")
 _DEFAULT_VOLUME = Volume()
@@ -109,8 +109,9 @@ def _run(key: jax.Array, waiting: np.ndarray, volume: Volume) -> tuple[_Log, np.
     """
     count, key, outline = waiting.shape[1], bulk_key(key), jax.device_put(np.array(volume.outline, np.float32))
     escaped_keV, pair_axis = np.zeros(count, np.float32), np.zeros((3, count), np.float32)
-    state = np.zeros((flight.FIELDS, _LANES), np.float32)
-    photon, rank = np.zeros((2, _LANES), np.int32)
+    lanes = _LANES if count > _LANES else _FEW_LANES
+    state = np.zeros((flight.FIELDS, lanes), np.float32)
+    photon, rank = np.zeros((2, lanes), np.int32)
     logs: list[_Log] = []
     started = 0
     while started < count or state[ENERGY].any():

@@ -231,6 +231,7 @@ def test_the_starter_is_valid_and_never_overwrites(product, capsys, tmp_path):
     ("product", "name", "setting"),
     [
         (gammatpc_jax.cli, "gammatpc_sweeps.py:evidential", "model.evidential_coefficient"),
+        (gammatpc_jax.cli, "gammatpc_design_sweep.py", "detector.pitch_mm"),
         (gammatpc_jax.cli, "gammatpc_sweeps.py:ensemble,smoke", "model.members"),
         (acts_nav_jax.cli, "acts_nav_sweeps.py:embedding", "embedding.size"),
         (acts_nav_jax.cli, "acts_nav_sweeps.py:split,smoke", "model.vertex_split"),
