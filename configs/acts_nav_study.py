@@ -46,7 +46,7 @@ def _paper_runs() -> tuple[dict[str, Any], dict[str, Any]]:
         "score": _run("score", examples // 680, 680, 1e-3, "adamw"),
         "recurrent": _run("recurrent", examples // (256 * 32), 256, 1e-3, "adamw", units=256),
     }
-    return runs, runs
+    return runs, {kind: runs[kind] for kind in _CHANGES}
 
 
 def _cpu_runs() -> tuple[dict[str, Any], dict[str, Any]]:

@@ -9,6 +9,8 @@ Each point tunes the shipped model to its detector, tests it on 1 MeV electrons 
 a 1 MeV source with it. The threshold stays at three times the noise.
 """
 
+import hashlib
+
 from ml_collections import ConfigDict
 
 import gammatpc_jax
@@ -43,7 +45,8 @@ def _measure(point: Point) -> Figures:
     config.data.drift_knots_mm = tuple(longest_mm * share for share in (0.03, 0.15, 0.4, 0.7, 1.05))
     config.evaluation.drifts_mm = (longest_mm / 2,)
     electrons = point.run("run", config=config, start=gammatpc_jax.model_path())
-    photons = point.run("telescope", config=config, model=point.folder, workdir=point.folder / "telescope")
+    settings = hashlib.sha256(config.telescope.to_json().encode()).hexdigest()[:8]  # Each keeps its own results.
+    photons = point.run("telescope", config=config, model=point.folder, workdir=point.folder / f"telescope-{settings}")
     figures: dict[str, float | None] = {}
     for name in _ERRORS:
         figures |= {name: electrons[f"overall.{name}"], f"{name}_sigma": electrons[f"overall.errors.{name}"]}

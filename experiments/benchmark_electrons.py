@@ -27,7 +27,7 @@ _SHAPES = flags.DEFINE_string(
 _TRACKS = flags.DEFINE_list("tracks", ["1000", "50000"], "how many tracks in one call")
 
 _ENERGY_KEV, _DRIFT_MM = 1000, 50.0
-_GEANT4_QUOTED_PER_CPU_S = 1050
+_GEANT4_QUOTED_PER_CPU_S = 1975
 _GAMPY_QUOTED_PER_CPU_S = 68  # Its fastest setting; with its default packet splitting, 11.
 
 

@@ -74,6 +74,11 @@ def objective_of(search: Search, trial: Point) -> float | None:
     return known[search.objective]
 
 
+def _place(value: Any, choices: Any) -> int:
+    """A config holds a list as a tuple."""
+    return [tuple(choice) if isinstance(choice, list) else choice for choice in choices].index(value)
+
+
 class Trials:
     """The trials of one search, in numbered folders."""
 
@@ -104,7 +109,7 @@ class Trials:
         worst = -math.inf if self._search.maximize else math.inf  # Steers the search away from what fails.
         try:
             params = {
-                name: trial.config[name] if isinstance(values, Range) else list(values).index(trial.config[name])
+                name: trial.config[name] if isinstance(values, Range) else _place(trial.config[name], values)
                 for name, values in self._search.space.items()
             }
             told = optuna.trial.create_trial(

@@ -6,6 +6,7 @@ import dataclasses
 import io
 import itertools
 import lzma
+import re
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ _BLOCK_BYTES = 2**24
 _ROWS_PER_WRITE = 2**14
 _HEADER_SEARCH_BYTES = 2**16
 _SEPARATORS = ",;\t|"
+_FORMULA = r"^[=+\-@\t\r]"
 _LINE = "\0line"  # No header cell can take this name.
 
 
@@ -40,6 +42,11 @@ def _blocks(path: PathLike) -> Iterator[bytes]:
 def read_bytes(path: PathLike) -> bytes:
     """Returns a file's content, unpacked if it is compressed."""
     return b"".join(_blocks(path))
+
+
+def opening_bytes(path: PathLike) -> bytes:
+    """Returns as much of a file, unpacked, as is searched for a header."""
+    return next(_blocks(path), b"")[:_HEADER_SEARCH_BYTES]
 
 
 def _whole_rows(blocks: Iterable[bytes]) -> Iterator[bytes]:
@@ -73,6 +80,7 @@ class Table:
     cells: pl.DataFrame  # Under the file's own names, with each row's line number last.
     header: list[str]  # The names in lower case, with aliases resolved.
     marks: dict[str, str]  # Where a number first has a comma or a point, in any chunk of the file.
+    separator: str
 
     def where(self, keep: np.ndarray) -> "Table":
         return dataclasses.replace(self, cells=self.cells.filter(keep))
@@ -88,6 +96,8 @@ class Table:
             raise InputError(f"{self.path}: column {repeated[0]} appears twice")
         cells = self.cells.select(_LINE, *(pl.nth(self.header.index(name.lower())).alias(name) for name in kinds))
         numeric = [name for name, kind in kinds.items() if kind is float]
+        if self.separator != ";" and not self.marks:
+            _refuse_thousands(self.path, cells, numeric)
         cells = _with_decimal_points(self.path, cells, numeric, self.marks)
         return {name: _convert(self.path, cells, name, kind) for name, kind in kinds.items()}
 
@@ -96,7 +106,10 @@ def _cells(path: PathLike, content: bytes, separator: str, first_line: int) -> p
     try:
         cells = pl.read_csv(content, separator=separator, infer_schema=False, encoding="utf8-lossy")
     except pl.exceptions.PolarsError as error:
-        raise InputError(f"{path} is not a regular table: {str(error).splitlines()[0]}") from error
+        raise InputError(
+            f"{path} is not a regular table: from line {first_line} on, a row has more cells than the header, "
+            "or a quotation mark is not closed"
+        ) from error
     if len(set(names := [_bare(name) for name in cells.columns])) == len(names):
         cells.columns = names
     cells = cells.select(pl.nth(range(cells.width)).str.strip_chars().fill_null(""))
@@ -127,7 +140,7 @@ def table_chunks(
         line += len(cells)
         cells = cells.filter(pl.any_horizontal(pl.nth(index) != "" for index in named))
         has_rows |= not cells.is_empty()
-        yield Table(path, cells, header, marks)
+        yield Table(path, cells, header, marks, separator)
     if not (has_rows or may_be_empty):
         raise InputError(f"{path} has a header but no rows")
 
@@ -182,6 +195,13 @@ def _find_header(
     raise InputError(f"{path}: missing column {', '.join(fewest_missing)}")
 
 
+def _refuse_thousands(path: PathLike, cells: pl.DataFrame, numeric: list[str]) -> None:
+    """Raises if every comma in a number could as well stand between thousands. Semicolons imply decimal commas."""
+    with_commas = [cells[name].filter(cells[name].str.contains(",", literal=True)) for name in numeric]
+    if any(map(len, with_commas)) and (text := pl.concat(with_commas)).str.contains(r"^-?[1-9]\d{0,2},\d{3}$").all():
+        raise InputError(f"{path}: the comma in {text[0]!r} could be decimal or between thousands; use points")
+
+
 def _with_decimal_points(
     path: PathLike, cells: pl.DataFrame, numeric: list[str], marks: dict[str, str]
 ) -> pl.DataFrame:
@@ -206,7 +226,8 @@ def _convert(path: PathLike, cells: pl.DataFrame, name: str, kind: type) -> np.n
         bad, wanted = values.is_null(), "a whole number with all its digits (spreadsheets round long ids)"
     else:
         values = text
-        bad, wanted = (text == "") | text.str.contains("\ufffd", literal=True), "a name in UTF-8"
+        bad = (text == "") | text.str.contains(r"\ufffd|^\d[.,]\d+E\+\d\d$")
+        wanted = "a name in UTF-8, or a number with all its digits (spreadsheets round long ids)"
     if len(rows := bad.arg_true()):
         raise InputError(f"{path}, line {cells[_LINE][rows[0]]}: {name} is {text[rows[0]]!r}, not {wanted}")
     if kind is Names:
@@ -217,8 +238,9 @@ def _convert(path: PathLike, cells: pl.DataFrame, name: str, kind: type) -> np.n
 
 def _without_formulas(table: pl.DataFrame) -> pl.DataFrame:
     text = pl.col(pl.String)
-    is_formula = text.str.contains(r"^[=+\-@\t\r]") & text.cast(pl.Float64, strict=False).is_null()
-    return table.with_columns(pl.when(is_formula).then("'" + text).otherwise(text).name.keep())
+    is_formula = text.str.contains(_FORMULA) & text.cast(pl.Float64, strict=False).is_null()
+    table = table.with_columns(pl.when(is_formula).then("'" + text).otherwise(text).name.keep())
+    return table.rename(lambda name: f"'{name}" if re.match(_FORMULA, name) else name)
 
 
 @contextlib.contextmanager

@@ -72,7 +72,8 @@ def keeping_locks() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _locked(workdir: Path) -> Iterator[None]:
+def locked(workdir: Path) -> Iterator[None]:
+    """Keeps other processes from writing to a folder."""
     workdir.mkdir(parents=True, exist_ok=True)
     kept = _kept_locks.get(None)
     lock: filelock.BaseFileLock = filelock.FileLock(workdir / ".lock")
@@ -99,7 +100,7 @@ def claim(workdir: Path, config: ConfigDict, inputs: dict[str, Any] | None = Non
     with contextlib.ExitStack() as stack:
 
         def take() -> None:
-            stack.enter_context(_locked(workdir))
+            stack.enter_context(locked(workdir))
             _record_or_compare(workdir, json.loads(config.to_json()), json.loads(json.dumps(inputs or {})))
             for name in ("config.json", *_OUTPUTS):
                 files.remove_scratch(workdir / name)

@@ -36,7 +36,7 @@ def _print_scores(metrics: dict[str, Any]) -> None:
         print(f"{method}: {counts}, at {scores['tracks_per_cpu_s']:,} tracks per CPU-second")
 
 
-@command.verb(example="acts-nav run --workdir=runs/telescope --geometry=detectors.csv")
+@command.verb(example="acts-nav run --workdir=runs/mine --geometry=detectors.csv")
 def run(*, workdir: Workdir, geometry: GeometryFile = None, config: Any) -> None:
     """Simulates, trains and evaluates; writes the model, metrics.json and report.html."""
     from acts_nav_jax import workflow

@@ -124,8 +124,10 @@ def particle_chunks(path: files.PathLike, limit: streams.Limit) -> Iterator[Part
                 yield _starts(arrays, span.items.start)
         return
     first_track = 0
-    for chunk in tables.table_chunks(path, _PARTICLE_COLUMNS, _MASS):
-        table = chunk.columns(_PARTICLE_COLUMNS | _MASS)
+    for chunk in tables.table_chunks(path, _PARTICLE_COLUMNS):
+        table = chunk.columns(_PARTICLE_COLUMNS)
+        with contextlib.suppress(InputError):  # The masses need not be there, nor be numbers.
+            table |= chunk.columns(_MASS)
         if len(table["q"]):
             _check_gev(path, table)
             yield _particles(_vectors(table, "v"), _vectors(table, "p"), table["q"], first_track)
@@ -218,7 +220,7 @@ def read_steps(path: Path, geometry: Geometry, *, particles: Path | None = None)
         if h5py.is_hdf5(path):
             stored = read_tracks(path)
             return steps_of(on_modules(stored.tracks, geometry)), stored.field
-        if b"start_id" in tables.read_bytes(path)[: 2**16].lower():
+        if b"start_id" in tables.opening_bytes(path).lower():
             return read_logger_steps(path, geometry), None
     parts, tracks, events = [], 0, sorted(path.glob("*hits.csv*")) if path.is_dir() else [path]
     if particles and len(events) > 1:

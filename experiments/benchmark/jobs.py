@@ -3,6 +3,7 @@
 import functools
 import math
 import pickle
+import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +17,7 @@ import gammatpc_jax as argon
 from acts_nav_jax.config import get_config
 from acts_nav_jax.io.tracks import StoredTracks, write_tracks
 from acts_nav_jax.propagation.gun import shoot
+from gammatpc_jax import cli
 from gammatpc_jax.io import columns
 from trackjax import ragged, tables
 from trackjax.commands import enable_compilation_cache
@@ -33,6 +35,7 @@ class Verb(NamedTuple):
 
 
 _TRAIN = "--workdir=out --config.train.batch_size=100 --config.train.steps={steps}"
+_TRACKS = "--config.data.graph_tracks={n} --config.data.network_tracks={n}"
 VERBS = {
     "gammatpc --help": Verb("predict --help", sized=False),
     "gammatpc config": Verb("config --out=out/config.py", sized=False),
@@ -44,6 +47,9 @@ VERBS = {
     "gammatpc calibrate": Verb("calibrate --out=out --config.calibration.events={calibration_events}"),
     "gammatpc show": Verb("show voxels.csv --out=out/event.png"),
     "gammatpc train": Verb(f"train {_TRAIN}"),
+    "gammatpc run": Verb(f"run {_TRAIN} --config.calibration.events={{calibration_events}}"),
+    "gammatpc sweep": Verb("sweep --config=study.py:smoke --workdir=out --index=0", sized=False),
+    "gammatpc search": Verb("search --config=study.py:smoke --workdir=out --trials=1", sized=False),
     "gammatpc sequence": Verb("sequence sites.csv --out=out/ordered.csv"),
     "gammatpc telescope": Verb(
         "telescope --workdir=out --config.telescope.photons={n} --config.telescope.measurements=('fast',)"
@@ -54,7 +60,8 @@ VERBS = {
     "acts-nav navigate": Verb("navigate particles.csv --out=out/hits.csv", peer="acts"),
     "acts-nav evaluate": Verb("evaluate tracker.h5 --out=out/metrics.json"),
     "acts-nav show": Verb("show tracker.h5 --out=out/tracks.png"),
-    "acts-nav train": Verb(f"train {_TRAIN} --config.data.graph_tracks={{n}} --config.data.network_tracks={{n}}"),
+    "acts-nav train": Verb(f"train {_TRAIN} {_TRACKS}"),
+    "acts-nav run": Verb(f"run {_TRAIN} {_TRACKS}"),
     "acts-nav export": Verb("export --out=out/navigator.onnx", sized=False),
 }
 
@@ -106,6 +113,12 @@ class Inputs:
         return argon.Sites(photons.offsets, np.arange(len(photons)), rng.normal(photons.xyz_mm, 0.35), energy_keV)
 
     @property
+    def evta(self) -> Path:
+        if not (path := self.folder / "sites.evta.gz").exists():
+            argon.write_evta(path, self.sites)
+        return path
+
+    @property
     def cones(self) -> Any:
         sites, ones = self.sites, np.ones(self.items)
         order = np.arange(len(sites.energy_keV)) - sites.offsets[ragged.owners(sites.offsets)]
@@ -121,6 +134,9 @@ class Inputs:
         sites = self.sites
         table = {"event": ragged.owners(sites.offsets), "energy_keV": sites.energy_keV.round(3)}
         tables.write_table(path, table | columns.split("{}_mm", sites.xyz_mm, 3))
+
+    def _write_config(self, _: Path) -> None:
+        shutil.copy(Path(cli.__file__).with_name("starter_config.py"), self.folder / "study.py")
 
     def _write_particles(self, path: Path) -> None:
         position_mm, direction, qop = self.particles
@@ -138,6 +154,7 @@ class Inputs:
             "tracks.h5": lambda path: argon.write_tracks(path, self.tracks),
             "voxels.csv": lambda path: argon.write_voxels(path, self.voxels),
             "voxels.h5": lambda path: argon.write_voxels(path, self.voxels),
+            "--config=study.py:smoke": self._write_config,
             "sites.csv": self._write_sites,
             "particles.csv": self._write_particles,
             "tracker.h5": self._write_tracker,
@@ -165,6 +182,9 @@ CALLS = {
         lambda i: bind(argon.measure_sites, i.key, i.photons, argon.load_model(), table=i.table)
     ),
     "sequence": Call(lambda i: bind(argon.sequence, i.sites)),
+    "metrics": Call(lambda i: bind(argon.metrics, argon.load_model().predict(i.voxels), i.voxels.truth)),
+    "write_evta": Call(lambda i: bind(argon.write_evta, i.folder / "written.evta.gz", i.sites)),
+    "read_megalib": Call(lambda i: bind(argon.read_megalib, i.evta)),
     "sky_image": Call(lambda i: bind(argon.sky_image, i.cones)),
     "Navigator.navigate": Call(lambda i: bind(nav.load_navigator().navigate, *i.particles), "acts"),
     "Navigator.navigate, learned": Call(

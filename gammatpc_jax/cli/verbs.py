@@ -125,6 +125,7 @@ def calibrate(
 ) -> None:
     """Scales a model's radii, cones and intervals to hold the truth as often as they say (split conformal)."""
     from gammatpc_jax.reconstruction import held_out
+    from trackjax import workdirs
 
     model, out = model or workdir, out or workdir
     if out is None:
@@ -132,7 +133,11 @@ def calibrate(
     trained = lib.load_model(model)
     if lib.model_path(out).exists() and not lib.load_model(out).has_weights_of(trained):
         raise InputError(f"{out} already holds another model; choose another --out")
-    held_out.calibrate(config, trained, _own_events(tracks, voxels, truth)).save(out)
+    if (out / "config.json").exists() and not lib.model_path(out).exists():
+        raise InputError(f"{out} is the folder of an unfinished run; choose another --out")
+    calibrated = held_out.calibrate(config, trained, _own_events(tracks, voxels, truth))
+    with workdirs.locked(out):
+        calibrated.save(out)
     print(f"Wrote the calibrated model to {out}")
 
 
@@ -148,6 +153,7 @@ def evaluate(
     workdir: Annotated[
         Path | None, "a run's folder: the model, and without VOXELS the default for both outputs"
     ] = None,
+    config_file: Any = None,
 ) -> None:
     """Prints a model's errors and coverage by energy and drift."""
     from gammatpc_jax.reconstruction.held_out import make_test_voxels
@@ -158,7 +164,8 @@ def evaluate(
         out, report = out or workdir / "metrics.json", report or workdir / "report.html"
     files.refuse_overwriting(inputs=[voxels, truth, lib.model_path(model or workdir)], outputs=[out, report])
     trained, usual = lib.load_model(model or workdir), vars(lib.Detector())
-    changes = {name: value for name, value in config.detector.items() if value != usual[name]}
+    given = config_file.overridden if config_file else ()
+    changes = {n: value for n, value in config.detector.items() if value != usual[n] or f"detector.{n}" in given}
     events = _own_events(None, voxels, truth) or make_test_voxels(
         config, dataclasses.replace(trained.detector, **changes)
     )
@@ -215,7 +222,7 @@ def sequence(
     print(f"Wrote {len(ordering.probability)} events to {out}: {(ordering.probability == 0).sum()} rejected")
 
 
-@command.verb(example="gammatpc telescope --workdir=runs/telescope --config.telescope.sources='((662, 30, 0),)'")
+@command.verb(example="gammatpc telescope --workdir=runs/caesium --config.telescope.sources='((662, 30, 0),)'")
 def telescope(
     *,
     config: Any,

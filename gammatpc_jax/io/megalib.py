@@ -10,7 +10,7 @@ import polars as pl
 from gammatpc_jax.io.megalib_lines import CONE68_PER_SIGMA, MM_PER_CM, NAME_COMMENT, Lines, read_lines
 from gammatpc_jax.io.megalib_writing import write_evta, write_tra
 from gammatpc_jax.sites import DEFAULT_SIGMA_MM, Sites, default_sigma_keV
-from trackjax import ragged
+from trackjax import ragged, streams
 from trackjax.errors import InputError
 from trackjax.files import PathLike
 
@@ -224,10 +224,8 @@ def read_megalib(path: PathLike) -> MegalibEvents:
         sites, ordered = _read_ordered(lines, starts)
     else:
         sites, ordered = _read_hits(lines, starts, file_format, version), {}
-    try:
+    with streams.naming(path):
         sites.check()
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
     if cut_short:
         names = ", ".join(map(str, cut_short))
         _LOG.warning("%s has no EN line at its end, so it may be cut short; %d events were read", names, len(sites))

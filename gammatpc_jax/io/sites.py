@@ -11,7 +11,7 @@ from gammatpc_jax.io.heads import read_heads
 from gammatpc_jax.io.megalib import is_megalib_name, read_megalib
 from gammatpc_jax.io.megalib_writing import write_tra
 from gammatpc_jax.sites import Ordering, Sites
-from trackjax import files, ragged, tables
+from trackjax import files, ragged, streams, tables
 from trackjax.errors import InputError
 
 _VECTORS = {"xyz_mm": "{}_mm", "sigma_mm": "sigma_{}_mm", "direction": "dir_{}"}
@@ -115,12 +115,10 @@ def read_rows(path: files.PathLike, check_units: bool) -> Rows:
     if is_megalib_name(path):  # Its units are fixed, and its detectors are often far denser than argon.
         return _read_megalib(path)
     rows = _read_hdf5_heads(path) if files.is_hdf5_name(path) else _read_table(path)
-    try:
+    with streams.naming(path):
         rows.sites.check()
         if check_units:
             _check_units(rows.sites)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
     return rows
 
 

@@ -71,11 +71,6 @@ def write_voxels(path: files.PathLike, voxels: Voxels) -> None:
         append(voxels)
 
 
-def write_truth(path: files.PathLike, voxels: Voxels) -> None:
-    """Writes the voxels' truth as a table."""
-    tables.write_table(_as_truth_name(path), _truth_columns(voxels))
-
-
 def read_voxels(path: files.PathLike, truth: files.PathLike | None = None) -> Voxels:
     """Reads a table, whose rows may be in any order, or HDF5; and a table of truth for its events, if one is named."""
     [voxels] = voxel_chunks(path, streams.WHOLE)

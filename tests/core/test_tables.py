@@ -72,3 +72,22 @@ def test_written_tables_keep_every_digit_and_hold_no_formula(tmp_path):
     assert table["event"].tolist() == ["'=1+1", "-3", 'a,"b"']
     np.testing.assert_array_equal(table["id"], ids)
     np.testing.assert_array_equal(table["x_mm"], x_mm)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("event,x\n1.23457E+17,1\n", "spreadsheets round long ids"),
+        ('event,x\na,"1,234"\nb,12\n', "between thousands"),
+        ("event,x\na,1,5\n", "more cells than the header"),
+    ],
+)
+def test_what_a_spreadsheet_has_made_ambiguous_is_refused(tmp_path, text, message):
+    (tmp_path / "table.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        tables.read_table(tmp_path / "table.csv", {"event": str, "x": float})
+
+
+def test_a_heading_is_never_a_formula(tmp_path):
+    tables.write_table(tmp_path / "table.csv", {"=1+1": [1], "x": [2]})
+    assert (tmp_path / "table.csv").read_text().startswith("'=1+1,x")

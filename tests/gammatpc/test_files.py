@@ -9,7 +9,7 @@ import pytest
 
 from gammatpc_jax import Detector, read_out, read_tracks, read_voxels, simulate_tracks, write_tracks, write_voxels
 from gammatpc_jax.events import arrays_of
-from gammatpc_jax.io.voxels import write_truth
+from gammatpc_jax.io.voxels import voxels_writer
 from trackjax import ragged
 from trackjax.errors import InputError
 
@@ -38,8 +38,8 @@ def test_tracks_and_voxels_come_back_whole_from_hdf5(tmp_path, tracks):
 
 def test_shuffled_tables_give_the_same_events_with_their_truth(tmp_path, tracks):
     voxels, rng = read_out(jax.random.key(0), tracks, 30.0), np.random.default_rng(0)
-    write_voxels(tmp_path / "voxels.csv", voxels)
-    write_truth(tmp_path / "truth.csv", voxels)
+    with voxels_writer(tmp_path / "voxels.csv", None, truth=tmp_path / "truth.csv") as append:
+        append(voxels)
     for path in tmp_path.iterdir():
         header, *rows = path.read_text().splitlines()
         path.write_text("\n".join([header, *rng.permutation(rows)]))
