@@ -5,7 +5,7 @@
     cnn_deterministic  with squared error
     cnn_evidential     with the paper's tuned evidential loss
 
-Each sees 192,000 fresh events, in about six CPU-minutes. The paper's saw 22,000 events 200 and 1,500 times.
+Each sees 192,000 fresh events, in eight CPU-minutes. The paper's saw 22,000 events 200 and 1,500 times.
 """
 
 from ml_collections import ConfigDict
