@@ -1,24 +1,18 @@
-"""Runs `gammatpc telescope`, and writes its files and its page."""
+"""The figures and tables of the telescope's page."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from matplotlib.colors import LogNorm, PowerNorm
 from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
-from gammatpc_jax.io.megalib_writing import write_tra
-from gammatpc_jax.reconstruction.inference import load_model
 from gammatpc_jax.telescope import observation, widths
 from gammatpc_jax.telescope.imaging import SkyImage, angles_deg
 from gammatpc_jax.telescope.performance import CUTS, Pointing
 from gammatpc_jax.telescope.photons import Source
-from trackjax import workdirs
-from trackjax.errors import InputError
-from trackjax.report import Section, new_figure, write_results
+from trackjax.report import Section, new_figure
 
 _ZOOM_DEG = 9.0
 _PAPER_CUTS = {"ordered": "with the paper's cut", "line": "without it"}
@@ -111,7 +105,7 @@ def _rounded(value: float | None) -> str:
     return "-" if value is None else f"{float(f'{value:.3g}'):,g}"
 
 
-def _sections(config: ConfigDict, seen: observation.Observation) -> list[Section]:
+def sections(config: ConfigDict, seen: observation.Observation) -> list[Section]:
     metrics, (first, pointing) = seen.metrics, next(iter(seen.pointings.items()))
     rows = [
         {"measured": name, "cut": cut} | {heading: _rounded(own[cut][key]) for key, heading in _HEADINGS.items()}
@@ -147,21 +141,3 @@ def _sections(config: ConfigDict, seen: observation.Observation) -> list[Section
         ),
         Section("Settings", code=config.telescope.to_json(indent=2)),
     ]
-
-
-def run_telescope(
-    config: ConfigDict, workdir: Path, *, model: Path | None = None, compare: Sequence[Path] = ()
-) -> dict[str, Any]:
-    """Writes `metrics.json`, `report.html` and the first measurement's `events.tra.gz`, and returns the metrics."""
-    trained, others = load_model(model), {folder.resolve().name: load_model(folder) for folder in compare}
-    if len(others) < len(compare):
-        raise InputError("the models to compare are known by their folders' names, which must differ")
-    observation.check_settings(config, trained, others)
-    weights = [workdirs.digest(jax.tree.leaves(one.variables)) for one in (trained, *others.values())]
-    with workdirs.claim(
-        workdir, ConfigDict({"seed": config.seed, "observation": config.telescope}), {"models": weights}
-    ):
-        seen = observation.observe(config, trained, others)
-        write_tra(workdir / "events.tra.gz", seen.sites, seen.ordering)
-        write_results(workdir, "The telescope", seen.metrics, _sections(config, seen))
-    return seen.metrics

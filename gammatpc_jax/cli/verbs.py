@@ -231,7 +231,7 @@ def telescope(
     compare: Annotated[str, "more models' folders, with commas, to measure the same photons with"] = "",
 ) -> None:
     """Follows gamma rays from far sources to a sky image, and gives the angular resolution."""
-    from gammatpc_jax.telescope_report import run_telescope
+    from gammatpc_jax.telescope_run import run_telescope
 
     run_telescope(config, workdir, model=model, compare=[Path(name) for name in compare.split(",") if name])
 
