@@ -128,7 +128,7 @@ def test_sequencing_keeps_float32(kernel, count):
 
 
 def test_imaging_keeps_float32():
-    arcs = imaging._Arcs(floats(5, 3), floats(5), floats(5), floats(5, 3), floats(5))
+    arcs = imaging._Arcs(floats(2, 5, 3), floats(2, 5), floats(2, 5), floats(2, 5, 3), floats(2, 5), floats(2, 5))
     assert {is_full for _, is_full in products(imaging.maximise, arcs, floats(3, 8), floats(8), floats(8), 2)} == {True}
 
 

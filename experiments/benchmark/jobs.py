@@ -93,6 +93,10 @@ class Inputs:
         return self._kept("voxels", lambda: argon.read_out(self.key, self.tracks, self.drift_mm))
 
     @property
+    def truth(self) -> Any:
+        return self.voxels.truth
+
+    @property
     def photons(self) -> Any:
         def make() -> Any:
             photons = argon.simulate_photons(self.key, SOURCES, 2 * self.items + 20)
@@ -182,7 +186,7 @@ CALLS = {
         lambda i: bind(argon.measure_sites, i.key, i.photons, argon.load_model(), table=i.table)
     ),
     "sequence": Call(lambda i: bind(argon.sequence, i.sites)),
-    "metrics": Call(lambda i: bind(argon.metrics, argon.load_model().predict(i.voxels), i.voxels.truth)),
+    "metrics": Call(lambda i: bind(argon.metrics, argon.load_model().predict(i.voxels), i.truth)),
     "write_evta": Call(lambda i: bind(argon.write_evta, i.folder / "written.evta.gz", i.sites)),
     "read_megalib": Call(lambda i: bind(argon.read_megalib, i.evta)),
     "sky_image": Call(lambda i: bind(argon.sky_image, i.cones)),

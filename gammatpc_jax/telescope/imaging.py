@@ -13,6 +13,7 @@ from scipy.spatial import KDTree
 from gammatpc_jax.telescope.directions import concentration_of
 from gammatpc_jax.telescope.pointing import Cones
 from gammatpc_jax.transport.argon import ELECTRON_MASS_KEV
+from trackjax import ragged
 from trackjax.errors import InputError
 
 MAX_CONES = 100_000  # The response takes 20 kB for each.
@@ -20,6 +21,7 @@ _CELLS_ACROSS_A_FACE, _SPLITS, _CELLS_SPLIT = 24, 3, 120
 _DOPPLER_DEG = 0.5  # The scale of the ARM at 1 MeV with no error of measurement.
 _WRONG_DIRECTIONS = 0.15  # The share of electrons whose direction says nothing, whatever their cone.
 _STRAY_CONES = 0.05
+_CONES_PER_BLOCK = 16
 _LEAST_RADIUS_DEG, _FAINTEST_SOURCE = 2.0, 0.1
 
 
@@ -96,9 +98,11 @@ class _Arcs(NamedTuple):
     variance: jax.Array
     towards: jax.Array  # Across the axis, to the likeliest part of the cone; its length is the arc's concentration.
     trust: jax.Array
+    weight: jax.Array  # 0 for padding.
 
 
 def _arcs(cones: Cones, use_directions: bool) -> _Arcs:
+    """Returns arrays of `[blocks, cones, ...]`."""
     # The electron leaves on the far side of the axis from the source, at an angle that the energies fix.
     angle, before_keV = np.radians(cones.angle_deg), cones.energy_keV
     after_keV = before_keV / (1 + before_keV / ELECTRON_MASS_KEV * (1 - np.cos(angle)))
@@ -110,12 +114,14 @@ def _arcs(cones: Cones, use_directions: bool) -> _Arcs:
     )
     variance = np.radians(cones.sigma_deg) ** 2 + np.radians(_DOPPLER_DEG * (1000 / before_keV.clip(50)) ** 0.85) ** 2
     values = cones.axis, angle, variance, towards, cones.probability * (1 - _STRAY_CONES)
-    return _Arcs(*(jnp.asarray(array, jnp.float32) for array in values))
+    size = len(angle) + -len(angle) % _CONES_PER_BLOCK
+    padded = [*(ragged.pad_to(array, size) for array in values), np.arange(size) < len(angle)]
+    return _Arcs(*(jnp.asarray(a.reshape(-1, _CONES_PER_BLOCK, *a.shape[1:]), jnp.float32) for a in padded))
 
 
 def _response(arc: _Arcs, direction: jax.Array, side: jax.Array) -> jax.Array:
     """Returns one event's likelihood for a source in each cell, per steradian."""
-    cosine, aligned = ((direction * vector[:, None]).sum(axis=0) for vector in (arc.axis, arc.towards))
+    cosine, aligned = (sum(map(jnp.multiply, direction, vector), jnp.zeros(())) for vector in (arc.axis, arc.towards))
     variance, concentration = arc.variance + side**2 / 12, jnp.linalg.norm(arc.towards)
     sine = jnp.sqrt(jnp.maximum(1 - cosine**2, variance))
     # A Student's t with two degrees of freedom, for the long tails of Doppler broadening.
@@ -128,11 +134,15 @@ def _response(arc: _Arcs, direction: jax.Array, side: jax.Array) -> jax.Array:
 @jax.jit
 def maximise(arcs: _Arcs, direction: jax.Array, side: jax.Array, events: jax.Array, iterations: int) -> jax.Array:
     """Returns each cell's events after more iterations. `direction` is `[3, cells]`."""
-    response = jax.vmap(_response, (0, None, None))(arcs, direction, side)
+    response = jax.lax.map(lambda block: jax.vmap(_response, (0, None, None))(block, direction, side), arcs)
 
     def iterate(_: jax.Array, events: jax.Array) -> jax.Array:
-        expected = jnp.matmul(response, events, precision="highest")
-        return jnp.maximum(events * jnp.matmul(1 / expected, response, precision="highest"), 1e-9)
+        def add_block(total: jax.Array, block: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+            rows, weight = block  # Both products are taken while these are in the cache.
+            share = weight / jnp.matmul(rows, events, precision="highest")
+            return total + jnp.matmul(share, rows, precision="highest"), None
+
+        return jnp.maximum(events * jax.lax.scan(add_block, jnp.zeros_like(events), (response, arcs.weight))[0], 1e-9)
 
     return jax.lax.fori_loop(0, iterations, iterate, events)
 
