@@ -18,12 +18,12 @@ import numpy as np
 from absl import app, flags
 
 from experiments import peers
+from experiments.geant4_photons import read_geant4
 from gammatpc_jax.events import concatenate
-from gammatpc_jax.io import columns
 from gammatpc_jax.sites import DEFAULT_SIGMA_MM, Sites, default_sigma_keV
-from gammatpc_jax.telescope.photons import Source, simulate_photons
+from gammatpc_jax.telescope.photons import Interactions, Source, simulate_photons
 from gammatpc_jax.telescope.sequencing import sequence
-from trackjax import commands, ragged, tables
+from trackjax import commands, ragged
 from trackjax.report import as_text
 
 _SITES = flags.DEFINE_string("sites", None, "a table that the Geant4 peer wrote, for the first of --energy_keV")
@@ -50,27 +50,23 @@ class _Outcomes(NamedTuple):
     right_by_classic: np.ndarray
 
 
-def _read_geant4(path: Path) -> Sites:
-    numbers = dict.fromkeys([*columns.names("{}_mm"), "energy_keV"], float)
-    table = tables.read_table(path, {"event": str, "process": str} | numbers)
-    event, offsets, rows = ragged.group_by_name(table["event"])
-    sites = Sites(offsets, event, columns.join("{}_mm", table)[rows], table["energy_keV"][rows])
-    return sites.where(table["process"][rows] != "Rayl")
+def _photons(energy_keV: float, zenith_deg: float) -> Interactions:
+    seed, count = round(energy_keV), _PHOTONS.value
+    if _SITES.value:
+        return read_geant4(_SITES.value, energy_keV)
+    if not peers.GEANT4.value:
+        return simulate_photons(jax.random.key(seed), Source(energy_keV, zenith_deg, 25.0), count)
+    with tempfile.TemporaryDirectory() as folder:
+        peers.geant4_photons(
+            energy_keV, count, out := Path(folder, "sites.csv"), angles_deg=(zenith_deg, 25), seed=seed
+        )
+        return read_geant4(out, energy_keV)
 
 
 def _true_sites(energy_keV: float, zenith_deg: float) -> Sites:
     """Returns each photon's sites in their true order."""
-    seed = round(energy_keV)
-    if _SITES.value:
-        return _read_geant4(Path(_SITES.value))
-    if not peers.GEANT4.value:
-        photons = simulate_photons(jax.random.key(seed), Source(energy_keV, zenith_deg, 25.0), _PHOTONS.value)
-        return Sites(photons.offsets, np.arange(len(photons)), photons.xyz_mm, photons.energy_keV)
-    with tempfile.TemporaryDirectory() as folder:
-        peers.geant4_photons(
-            energy_keV, _PHOTONS.value, Path(folder, "sites.csv"), angles_deg=(zenith_deg, 25), seed=seed
-        )
-        return _read_geant4(Path(folder, "sites.csv"))
+    photons = _photons(energy_keV, zenith_deg)
+    return Sites(photons.offsets, np.arange(len(photons)), photons.xyz_mm, photons.energy_keV)
 
 
 def _measured(sites: Sites) -> Sites:

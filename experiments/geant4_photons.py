@@ -25,8 +25,8 @@ def simulate_like_geant4(key: jax.Array, energy_keV: float, count: int) -> Inter
     return follow_photons(transport_key, start_mm, -_TO_SOURCE, energy_keV, SLAB)
 
 
-def read_geant4(path: PathLike, energy_keV: float, count: int) -> Interactions:
-    """Reads the sites of `count` photons, without their Rayleigh scatters."""
+def read_geant4(path: PathLike, energy_keV: float, count: int = 0) -> Interactions:
+    """Reads the sites of at least `count` photons, without their Rayleigh scatters."""
     vectors = {"xyz_mm": ("x_mm", "y_mm", "z_mm"), "direction": ("recoil_x", "recoil_y", "recoil_z")}
     numbers = dict.fromkeys(["energy_keV", *vectors["xyz_mm"], *vectors["direction"]], float)
     table = read_table(path, {"event": int, "process": str, **numbers})
@@ -37,8 +37,8 @@ def read_geant4(path: PathLike, energy_keV: float, count: int) -> Interactions:
         offsets=offsets,
         energy_keV=table["energy_keV"],
         process=process[process >= 0],
-        source=np.zeros(count, np.int32),
-        incident_keV=np.full(count, energy_keV),
+        source=np.zeros(len(offsets) - 1, np.int32),
+        incident_keV=np.full(len(offsets) - 1, energy_keV),
         escaped_keV=energy_keV - ragged.sum_rows(offsets, table["energy_keV"]),
         **{name: np.column_stack([table[axis] for axis in axes]) for name, axes in vectors.items()},
     )
