@@ -83,6 +83,7 @@ def tracks_figure(geometry: Geometry, tracks: Tracks | None, *, count: int = _SH
 
 def _mistakes_figure(navigator: Navigator, tracks: Tracks) -> Figure:
     steps = steps_of(tracks)
+    steps = steps.take(steps.next_id != 0)  # As in the table; the paper's rankers do not know where a track ends.
     ranks = evaluation.ranks_of_truth(navigator, navigator.require_ranker(), steps)
     figure, panels, axis = _draw_detector(navigator.geometry)
     unranked = ranks == evaluation.UNRANKED

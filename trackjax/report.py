@@ -36,7 +36,7 @@ def history_figure(history: Sequence[Mapping[str, float]]) -> Figure:
     names = [name for name in history[0] if name != "step"]
     figure = new_figure(height_in=2.8)
     for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
-        axes.plot([row["step"] for row in history], [row[name] for row in history])
+        axes.plot([row["step"] for row in history], [row[name] for row in history], marker=".", markersize=3)
         axes.set(xlabel="step", title=name.replace("_", " "))
         axes.grid(alpha=0.3)
     return figure
