@@ -41,6 +41,13 @@ def arrays_of(record: Any) -> dict[str, np.ndarray]:
     return {name: np.asarray(value) for name, value in values.items() if isinstance(value, np.ndarray | jax.Array)}
 
 
+def select_items(record: Any, items: np.ndarray, *, per_row: Sequence[str]) -> Any:
+    """Returns some items of a ragged dataclass, whose arrays have one entry an item but for those named `per_row`."""
+    offsets, rows = ragged.select(record.offsets, items)
+    arrays = {name: array for name, array in arrays_of(record).items() if name != "offsets"}
+    return type(record)(offsets, **{n: a.take(rows if n in per_row else items, axis=0) for n, a in arrays.items()})
+
+
 def concatenate(parts: Sequence[Tree]) -> Tree:
     """Joins pytrees of arrays along their first axis."""
     return parts[0] if len(parts) == 1 else jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
@@ -79,11 +86,7 @@ class Tracks:
 
     def select(self, tracks: np.ndarray) -> "Tracks":
         """Returns the tracks at these indices."""
-        offsets, rows = ragged.select(self.offsets, tracks)
-        arrays = {name: array for name, array in arrays_of(self).items() if name != "offsets"}
-        return Tracks(
-            offsets, **{n: a.take(rows if n in DEPOSIT_FIELDS else tracks, axis=0) for n, a in arrays.items()}
-        )
+        return select_items(self, tracks, per_row=DEPOSIT_FIELDS)
 
     @staticmethod
     def concatenate(parts: Sequence["Tracks"]) -> "Tracks":

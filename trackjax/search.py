@@ -74,9 +74,8 @@ def objective_of(search: Search, trial: Point) -> float | None:
     return known[search.objective]
 
 
-def _place(value: Any, choices: Any) -> int:
-    """A config holds a list as a tuple."""
-    return [tuple(choice) if isinstance(choice, list) else choice for choice in choices].index(value)
+def _as_in_a_config(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
 
 
 class Trials:
@@ -94,7 +93,7 @@ class Trials:
     def _read(self, number: int) -> Point | None:
         if not (record := points.read_record(self._folder / f"{number:04d}")):
             return None
-        return self._trial(number, {n: tuple(v) if isinstance(v, list) else v for n, v in record["changes"].items()})
+        return self._trial(number, {n: _as_in_a_config(v) for n, v in record["changes"].items()})
 
     def proposed(self) -> list[Point]:
         """Returns every trial so far."""
@@ -109,7 +108,9 @@ class Trials:
         worst = -math.inf if self._search.maximize else math.inf  # Steers the search away from what fails.
         try:
             params = {
-                name: trial.config[name] if isinstance(values, Range) else _place(trial.config[name], values)
+                name: trial.config[name]
+                if isinstance(values, Range)
+                else list(map(_as_in_a_config, values)).index(trial.config[name])
                 for name, values in self._search.space.items()
             }
             told = optuna.trial.create_trial(

@@ -34,9 +34,14 @@ def _row_errors(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
     return np.abs(found - expected[: len(found)]).max(axis=1)
 
 
+def _signed_ids(geometry_id: np.ndarray) -> np.ndarray:
+    """Returns each row's id with the same bits as an int64, and id 0 for row -1."""
+    return np.append(geometry_id, np.uint64(0)).view(np.int64)
+
+
 def _with_ids(model: onnx.ModelProto, geometry_id: np.ndarray, count: int) -> onnx.ModelProto:
     """Puts the 64-bit ids and the sorting, neither of which survives conversion, around a graph of rows."""
-    graph, ids = model.graph, np.append(geometry_id, np.uint64(0)).view(np.int64)  # Row -1 is id 0.
+    graph, ids = model.graph, _signed_ids(geometry_id)
     rows = {"keys_int64s": ids.tolist(), "values_int64s": [*range(len(ids) - 1), -1], "default_int64": _UNKNOWN_ROW}
     nodes = [
         helper.make_node("LabelEncoder", ["geometry_id"], ["wide_row"], domain="ai.onnx.ml", **rows),
@@ -76,7 +81,7 @@ def _ranking(navigator: Navigator, steps: Steps) -> Interface:
     if units := memory_units(ranker):  # What some step left behind is as good a memory as any.
         state["memory"] = np.array(jax.jit(rank)(*(rows | state).values(), np.zeros((len(steps.qop), units), "f"))[2])
     candidates, log_probability, *memory = jax.device_get(jax.jit(rank)(*(rows | state).values()))
-    ids, probability = np.append(modules.geometry_id, np.uint64(0)).view(np.int64)[candidates], np.exp(log_probability)
+    ids, probability = _signed_ids(modules.geometry_id)[candidates], np.exp(log_probability)
 
     def build() -> onnx.ModelProto:
         model = to_onnx(rank, rows | state, ["rows", "log_probability", "next_memory"][: 2 + len(memory)])
@@ -122,10 +127,8 @@ def _positional(navigator: Navigator, ranker: ScoreRanker | TargetRanker, steps:
         output, function, unit = "next", ranker.predict, float(ranker.embedding.spread)
     else:
         output, function, unit = "score", lambda *values: jax.nn.sigmoid(ranker.logits(*values)), 1.0
-        commonest = np.asarray(ranker.graph.successors)[
-            nodes, 0
-        ]  # Which is right for some steps, and wrong for others.
-        inputs["target"] = points[commonest]
+        # The commonest successor is right for some steps, and wrong for others.
+        inputs["target"] = points[np.asarray(ranker.graph.successors)[nodes, 0]]
     inputs["track"] = track
     expected = np.asarray(jax.jit(function)(*inputs.values()))
     return Interface(

@@ -52,6 +52,11 @@ def blur_variance(drift_mm: np.ndarray, detector: Detector) -> np.ndarray:
     return (variance_mm2 / detector.pitch_mm**2 + 1 / 12).astype(np.float32)
 
 
+def linked(pairs: np.ndarray, count: int) -> np.ndarray:
+    """Labels `count` rows by the groups that pairs of them, `[2, pairs]`, form."""
+    return connected_components(coo_array((np.ones(pairs.shape[1]), tuple(pairs)), (count, count)), directed=False)[1]
+
+
 def _label_touching(keys: np.ndarray) -> np.ndarray:
     """Labels sorted voxel keys by their 26-connected group, working on runs of voxels along z."""
     starts = np.flatnonzero(np.diff(keys, prepend=-2) != 1)
@@ -66,9 +71,7 @@ def _label_touching(keys: np.ndarray) -> np.ndarray:
             touching = np.flatnonzero(beyond[other] <= high[run] + (shift + 1))
             edges.append((run[touching], other[touching]))
             run, other = edges[-1][0], edges[-1][1] + 1
-    ends = np.concatenate(edges, axis=1)
-    graph = coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=(len(starts),) * 2)
-    return np.repeat(connected_components(graph, directed=False)[1], lengths)
+    return np.repeat(linked(np.concatenate(edges, axis=1), len(starts)), lengths)
 
 
 def touching_groups(voxels: Voxels, detector: Detector) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

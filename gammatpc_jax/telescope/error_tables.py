@@ -15,6 +15,8 @@ from scipy.interpolate import RegularGridInterpolator
 from gammatpc_jax.detector import Detector
 from gammatpc_jax.events import Heads, Truth
 from gammatpc_jax.keys import host_generator
+from gammatpc_jax.reconstruction import calibration
+from gammatpc_jax.reconstruction.clusters import linked
 from gammatpc_jax.reconstruction.inference import Model
 from gammatpc_jax.response import drift
 from gammatpc_jax.telescope import pixels
@@ -22,6 +24,7 @@ from gammatpc_jax.telescope.calorimetry import Deposits, Spots
 from gammatpc_jax.telescope.directions import scattered
 from gammatpc_jax.telescope.photons import Interactions
 from gammatpc_jax.telescope.volume import Volume
+from gammatpc_jax.transport.simulation import unit_directions
 from trackjax import ragged
 from trackjax.errors import InputError
 
@@ -46,11 +49,11 @@ class Errors(NamedTuple):
 
 def _fit_cell(heads: Heads, truth: Truth, seen: float, aware: bool) -> Errors:
     log_scale = np.log((heads.sigma_mm**2).mean(axis=1)) / 2 * aware
-    pulls = np.abs(heads.head_mm - truth.head_mm) / np.exp(log_scale)[:, None]
+    off_mm, _, off_deg = calibration.errors(heads, truth)
+    pulls = off_mm / np.exp(log_scale)[:, None]
     width_mm = np.quantile(pulls, 0.683, axis=0)
     tails = special.stdtrit(_DEGREES_OF_FREEDOM, 0.975) / special.stdtrit(_DEGREES_OF_FREEDOM, 0.8415)
     inverse_degrees = np.interp(np.quantile(pulls / width_mm, 0.95), tails, 1 / _DEGREES_OF_FREEDOM)
-    off_deg = np.degrees(np.arccos((heads.direction * truth.direction).sum(axis=1).clip(-1, 1)))
     cones_deg = heads.cone68_deg if aware else np.quantile(off_deg, [0.683])
     values = seen, log_scale.mean(), log_scale.std(), width_mm, inverse_degrees, np.quantile(cones_deg, _CONE_LEVELS)
     return Errors(*map(np.asarray, values))
@@ -113,8 +116,7 @@ def error_table(key: jax.Array, model: Model, *, longest_drift_mm: float, tracks
     energy_keV, drift_mm = (
         np.repeat(values, tracks) for values in np.meshgrid(ENERGIES_KEV, _DRIFT_SHARES * longest_drift_mm)
     )
-    direction = host_generator(direction_key).normal(size=(len(energy_keV), 3))
-    direction /= np.linalg.norm(direction, axis=1, keepdims=True)
+    direction = unit_directions(direction_key, None, len(energy_keV))
     electrons = pixels.electron_tracks(transport_key, energy_keV, direction, model.config.data.step_mm)
     settings = model.config.model
     aware = settings.head != "squared" or max(settings.members, settings.passes) > 1
@@ -128,7 +130,7 @@ def _told_apart(sites: Deposits, seen: np.ndarray, drift_mm: np.ndarray, detecto
     reach_mm = _REACH_MM_PER_KEV * sites.energy_keV[rows] + 1.5 * blur_mm + detector.pitch_mm
     pairs = pixels.near_pairs(sites.photon[rows], sites.xyz_mm[rows], 2 * reach_mm.max(initial=0))
     touch = np.linalg.norm(np.subtract(*sites.xyz_mm[rows][pairs]), axis=1) < reach_mm[pairs].sum(axis=0)
-    group = pixels.linked(pairs[:, touch], len(rows))
+    group = linked(pairs[:, touch], len(rows))
     rows = rows[np.argsort(group, kind="stable")]
     return rows[ragged.argmax_rows(ragged.offsets_from_counts(np.bincount(group)), sites.energy_keV[rows])]
 

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from gammatpc_jax import keys
 from gammatpc_jax.detector import Detector
 from gammatpc_jax.reconstruction.inference import Model
+from gammatpc_jax.response.drift import nominal_energy_keV
 from gammatpc_jax.sites import Ordering, Sites
 from gammatpc_jax.telescope import imaging, performance
 from gammatpc_jax.telescope.calorimetry import Calorimeter
@@ -56,7 +57,7 @@ def check_settings(config: ConfigDict, model: Model, others: Mapping[str, Model]
     if not 0 < settings.image.most_cones <= imaging.MAX_CONES or settings.image.iterations < 1:
         raise InputError(f"telescope.image needs an iteration, and most_cones from 1 to {imaging.MAX_CONES:,}")
     wanted = asked if asked.differences(Detector()) else model.detector
-    longest_mm = min(settings.volume.cell_drift_mm, settings.volume.height_mm)
+    longest_mm = Volume(**settings.volume).longest_drift_mm
     for name, one in ({"the model": model} | dict(others)).items():
         if differences := one.detector.differences(wanted):
             raise InputError(f"{name} is for another detector: {', '.join(differences)}; see `gammatpc run`")
@@ -83,8 +84,9 @@ def observe(config: ConfigDict, model: Model, others: Mapping[str, Model] | None
     photon_key, table_key, measure_key = jax.random.split(keys.stream_key(config.seed, keys.TELESCOPE), 3)
     photons = simulate_photons(photon_key, sources, settings.photons, volume)
     area_cm2 = np.average(volume.projected_area_mm2(to_sources), weights=[source.weight for source in sources]) / 100
-    longest_mm = min(volume.cell_drift_mm, volume.height_mm)
-    fit = functools.partial(error_table, table_key, longest_drift_mm=longest_mm, tracks=settings.table_tracks)
+    fit = functools.partial(
+        error_table, table_key, longest_drift_mm=volume.longest_drift_mm, tracks=settings.table_tracks
+    )
     own_table = fit(model) if set(settings.measurements) != {"full"} else None
     ways: dict[str, dict[str, Any]] = {
         name: {"table": None if name == "full" else own_table, "exact_positions": name == "exact"}
@@ -115,6 +117,5 @@ def observe(config: ConfigDict, model: Model, others: Mapping[str, Model] | None
 
 
 def _threshold_keV(config: ConfigDict, model: Model) -> float:
-    wires, detector = config.telescope.calorimeter, model.detector
-    charge_e = wires.wire_threshold_sigmas * wires.wire_noise_e
-    return charge_e * detector.energy_per_quantum_eV / 1000 / (1 - detector.recombination_fraction)
+    wires = config.telescope.calorimeter
+    return float(nominal_energy_keV(model.detector, wires.wire_threshold_sigmas * wires.wire_noise_e, np.zeros(())))

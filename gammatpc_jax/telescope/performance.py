@@ -10,6 +10,7 @@ from gammatpc_jax.telescope import widths
 from gammatpc_jax.telescope.calorimetry import Measured
 from gammatpc_jax.telescope.photons import Interactions
 from gammatpc_jax.telescope.pointing import Cones, cones_of
+from trackjax import ragged
 
 CUTS = {
     "all": "every event with a cone",
@@ -40,7 +41,7 @@ def pointing_of(
     cones = cones_of(measured.sites, ordering)
     # Only the first and the second interaction's own sites can agree with their places.
     agree = (measured.true_rank == ordering.order) & np.isin(ordering.order, (0, 1))
-    right = np.add.reduceat(np.append(agree, 0), measured.sites.offsets)[cones.event] if len(agree) else agree
+    right = ragged.sum_rows(measured.sites.offsets, agree)[cones.event]
     in_line = np.abs(cones.energy_keV / interactions.incident_keV[cones.event] - 1) <= cuts.energy_window
     masks = np.ones_like(in_line), in_line, in_line & (right == 2), in_line & confident(cones, cuts)
     to_source = to_sources[interactions.source[cones.event]]

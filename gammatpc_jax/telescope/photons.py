@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gammatpc_jax.events import arrays_of, concatenate
+from gammatpc_jax.events import concatenate, select_items
 from gammatpc_jax.keys import bulk_key, host_generator
 from gammatpc_jax.telescope import flight
 from gammatpc_jax.telescope.flight import DIRECTION, ENERGY, PATH, POSITION
@@ -88,9 +88,7 @@ class Interactions:
 
     def select(self, photons: np.ndarray) -> "Interactions":
         """Returns the photons at these indices."""
-        offsets, rows = ragged.select(self.offsets, photons)
-        arrays = {name: array for name, array in arrays_of(self).items() if name != "offsets"}
-        return Interactions(offsets, **{n: a.take(rows if n in _PER_SITE else photons, 0) for n, a in arrays.items()})
+        return select_items(self, photons, per_row=_PER_SITE)
 
 
 class _Log(NamedTuple):

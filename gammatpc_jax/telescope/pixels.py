@@ -4,11 +4,10 @@ import dataclasses
 
 import jax
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
-from gammatpc_jax.events import Heads, Tracks, Truth, Voxels
+from gammatpc_jax.events import Heads, Tracks, Truth, arrays_of
+from gammatpc_jax.reconstruction.clusters import linked
 from gammatpc_jax.reconstruction.inference import Model
 from gammatpc_jax.response.readout import read_out
 from gammatpc_jax.telescope.calorimetry import NO_RANK, Deposits, Spots, apart_by_photon
@@ -38,13 +37,13 @@ def electron_tracks(key: jax.Array, energy_keV: np.ndarray, direction: np.ndarra
     ]
     if not slow.all():
         fast = simulate_tracks(key, energy_keV[~slow], direction=direction[~slow], step_mm=step_mm)
-        parts.append(Tracks(*dataclasses.astuple(dataclasses.replace(fast, path_mm=None))[:7]))
+        parts.append(Tracks(**{name: getattr(fast, name) for name in arrays_of(parts[0])}))
     return Tracks.concatenate(parts).select(np.argsort(np.argsort(~slow, kind="stable")))
 
 
 def find_sites(key: jax.Array, tracks: Tracks, drift_mm: np.ndarray, model: Model) -> tuple[Heads, Truth]:
     """Returns the sites that a model finds in the tracks' images, whose `event` is the track's index, and the truth."""
-    voxels: Voxels = read_out(key, tracks, drift_mm.clip(1e-3), model.detector)
+    voxels = read_out(key, tracks, drift_mm.clip(1e-3), model.detector)
     heads = model.predict(voxels, mixture=False, split=True)
     assert voxels.truth is not None
     return heads.select(np.flatnonzero(heads.has_signal)), voxels.truth
@@ -53,11 +52,6 @@ def find_sites(key: jax.Array, tracks: Tracks, drift_mm: np.ndarray, model: Mode
 def near_pairs(photon: np.ndarray, xyz_mm: np.ndarray, within_mm: float) -> np.ndarray:
     """Returns `[2, pairs]` rows of one photon."""
     return KDTree(apart_by_photon(photon, xyz_mm), balanced_tree=False).query_pairs(within_mm, output_type="ndarray").T
-
-
-def linked(pairs: np.ndarray, count: int) -> np.ndarray:
-    """Labels `count` rows by the groups that pairs of them form."""
-    return connected_components(coo_array((np.ones(pairs.shape[1]), tuple(pairs)), (count, count)), directed=False)[1]
 
 
 def _images(tracks: Tracks, head_mm: np.ndarray, image: np.ndarray) -> tuple[Tracks, np.ndarray]:

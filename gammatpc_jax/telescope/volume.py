@@ -54,6 +54,10 @@ class Volume:
         return math.ceil(round(self.width_mm / self.cell_width_mm, 9))
 
     @property
+    def longest_drift_mm(self) -> float:
+        return min(self.cell_drift_mm, self.height_mm)
+
+    @property
     def layers(self) -> int:
         return math.ceil(round(self.height_mm / self.cell_drift_mm, 9))
 
